@@ -140,7 +140,10 @@ def _loop(site: Site, draw: Node, shaping: Any, xp: str, dtype: str, rows: int) 
     edits = [Edit(text.start(size[0]), text.end(size[-1]), new_size)]
     if shaping:
         edits.append(Edit(text.end(call), text.end(shaping), ""))
-    may_be_empty = any(map(reads, shaping.args if shaping else size))  # `del` needs a turn
+    own, *other_cells = site.inputs_in_each_run([visit])
+    has_other_runs = bool(other_cells or own.is_repeated or site.visits_of(statement)[1:])
+    # The `del` below needs a turn.
+    may_be_empty = has_other_runs and any(map(reads, shaping.args if shaping else size))
     starts = starts_of(f"len({name})", rows, needs_a_turn=may_be_empty)
     lines = [
         f"{name} = {xp}.empty({shape}, {dtype})",
