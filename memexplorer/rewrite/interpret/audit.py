@@ -1,26 +1,31 @@
 """Holds a graph against the record of the run that it stands for.
 
 The interpreter cannot know all of Python, so it may miss a call or mistake an array for another.
-The record knows which calls led to each allocation, and how large that was. Code about which the
-two disagree is not rewritten, since a guard that was proved on the graph might fail there.
+The record knows which calls led to each allocation, how large that was, and what some variables
+held. Code about which the two disagree is not rewritten, since a guard might fail there.
 """
 
 import ast
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ...core import spaces as sp
+from ...core.operands import Constant, Probe, Tensor, Variables
 from ...core.record import Record
 from ...core.spans import Span
 from ...core.stacks import Frame
 from ..code.emit import BlockedError
+from ..code.liveness import writes
 from ..code.text import walk
-from ..graph import Graph, Node, Visit
+from ..graph import Array, Buffer, Graph, Node, Visit
 from ..ops.backends import CUPY, NUMPY, backend_of
 from ..ops.table import ELEMENTWISE, PICKING
 from . import unsteady
 from .evidence import origin
+from .keys import steady_key
+from .python import may_overlap
 
 _NUMBER = 32  # bytes that NumPy may allocate for an operand that is one number
 _DEFINING = (ast.FunctionDef, ast.ClassDef)
@@ -36,7 +41,19 @@ class Sighting(NamedTuple):
     size: float
 
 
-def sightings(record: Record, span: Span) -> list[Sighting]:
+class Testimony(NamedTuple):
+    """What the record has of some cells' runs."""
+
+    sightings: list[Sighting]
+    probes: list[Probe]
+
+
+def run_of(record: Record, *spans: Span) -> Testimony:
+    probes = [probe for span in spans for probe in span.study.probes or span.study.calls or ()]
+    return Testimony([each for span in spans for each in _sightings(record, span)], probes)
+
+
+def _sightings(record: Record, span: Span) -> list[Sighting]:
     found = [Sighting(frames, NUMPY.name, size) for frames, size in span.study.small]
     for space, tally in span.tallies.items():
         if space == sp.HOST or sp.is_gpu(space):
@@ -55,9 +72,13 @@ def code_of(visit: Visit) -> Hashable:
 
 
 def misjudged(
-    graph: Graph, seen: Iterable[Sighting], line_of: LineOf = lambda file, line: (file, line)
+    graph: Graph, run: Testimony, line_of: LineOf = lambda file, line: (file, line)
 ) -> set[Hashable]:
     """Returns the `code_of` all that ran otherwise than in the graph."""
+    return _by_allocations(graph, run.sightings, line_of) | _by_probes(graph, run.probes, line_of)
+
+
+def _by_allocations(graph: Graph, seen: list[Sighting], line_of: LineOf) -> set[Hashable]:
     lacking, sized, found = _calls_left_out(graph), _sized(graph), set[Hashable]()
     for frames, library, size in seen:
         ends = [(*line_of(each.file, each.end_line), each.end_column) for each in frames]
@@ -71,6 +92,39 @@ def misjudged(
             if not (sizes and min(sizes) <= size <= max(sizes)):
                 found.update(code_of(visit) for node in nodes for visit in node.visit.outwards())
     return found
+
+
+def _by_probes(graph: Graph, probes: list[Probe], line_of: LineOf) -> set[Hashable]:
+    runs, found, unsure = defaultdict(list), set[Hashable](), unsteady.in_kind(graph)
+    for visit in graph.visits:
+        statement = visit.statement
+        runs[visit.text.source.file, statement.lineno, statement.col_offset].append(visit)
+    for source, line, column, seen in probes:
+        visits = runs.get((*line_of(source.file, line), column), [])
+        names = seen.keys() - writes(visits[0].statement) if visits else set()
+        ours = {name: [visit.before.get(name) for visit in visits] for name in names}
+        if not all(_may_be(seen[n], ours[n], unsure) for n in names) or _overlap_unseen(seen, ours):
+            found.update(code_of(outer) for visit in visits for outer in visit.outwards())
+    return found
+
+
+def _may_be(real: Any, ours: list[Any], unsure: set[Buffer]) -> bool:
+    """Whether a variable's real value is like one of ours, or we claim nothing about that."""
+    if all(type(x) is Array and x.ndim and not (x.is_doubtful or x.buffer in unsure) for x in ours):
+        kinds = {(x.library, x.dtype, x.ndim) for x in ours}
+        return type(real) is Tensor and (real.library, real.dtype, len(real.shape)) in kinds
+    if all(steady_key(x) is not None and not x.lengths for x in ours):
+        return type(real) is not Constant or real.value in {x.value for x in ours}
+    return True
+
+
+def _overlap_unseen(seen: Variables, ours: dict[str, list[Any]]) -> bool:
+    """Whether two variables really shared their memory, and do so in no run of the graph."""
+    arrays = [n for n in ours if type(seen[n]) is Tensor and {*map(type, ours[n])} == {Array}]
+    return any(
+        seen[a].block == seen[b].block > 0 and not any(map(may_overlap, ours[a], ours[b]))
+        for a, b in itertools.combinations(arrays, 2)
+    )
 
 
 def need_agreement(misjudged: set[Hashable], visits: list[Visit]) -> None:

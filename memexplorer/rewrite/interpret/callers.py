@@ -144,12 +144,11 @@ class Callers:
         spans = {id(span.study.entry): span for span in list(self._record.spans)}
         for entry in (entry for cell in self._cells for entry in self._seen(cell)):
             with sessions.reading(self._record):
-                seen = audit.sightings(self._record, spans[id(entry)])
-            seen = [x for x in seen if function in ((f.file, f.function) for f in x.frames)]
-            if seen and not any(entry is run for run in runs):
-                return False
-            if seen and function in audit.misjudged(self._graph(entry, {}), seen):
-                return False
+                seen = audit.run_of(self._record, spans[id(entry)])
+            if any(function == (f.file, f.function) for x in seen.sightings for f in x.frames):
+                is_followed = any(entry is run for run in runs)
+                if not is_followed or function in audit.misjudged(self._graph(entry, {}), seen):
+                    return False
         return True
 
     def _runs_of(

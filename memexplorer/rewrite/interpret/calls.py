@@ -323,12 +323,14 @@ class Calls(Loops):
             self.append(owner, tree, *args)
             return self.plain(None)
         if type(owner) is dict and name in ("keys", "values", "items"):
-            if tree is getattr(self.visit.statement, "value", None):  # a view holds its dict
-                self.escape(owner, Access.KEEPS)
-                self.let_go(owner, end=NEVER)
             keys, values = list(map(Plain, owner)), list(owner.values())
             items = list(zip(keys, values, strict=True))
-            return {"keys": keys, "values": values, "items": items}[name]
+            view = {"keys": keys, "values": values, "items": items}[name]
+            if tree is getattr(self.visit.statement, "value", None):  # it holds and shows its dict
+                self.escape(owner, Access.KEEPS)
+                self.let_go(owner, end=NEVER)
+                self.lose_track_of(view)
+            return view
         raise NotUnderstoodError
 
     def _array_method(

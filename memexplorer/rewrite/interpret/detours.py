@@ -31,6 +31,10 @@ def of_other_layouts(graph: Graph) -> set[Buffer]:
     return set(buffers_in(_unlike(graph, (Array,), lambda x: x.is_dense and not x.is_contiguous)))
 
 
+def of_other_shapes(graph: Graph) -> set[Buffer]:
+    return set(buffers_in(_unlike(graph, (Array,), lambda x: x.shape)))
+
+
 def mistakable(graph: Graph) -> set[int]:
     """Returns the ids of the objects and dicts in whose place the run may have had another."""
     return set(map(id, _unlike(graph, (Object, dict), id)))
@@ -52,8 +56,12 @@ def _alternatives(graph: Graph) -> list[list[Any]]:
     groups: dict[Hashable, list[Any]] = defaultdict(list)
     skippable = set[int]()  # the numbers of the visits that an early exit would leave out
     for visit in graph.visits:
-        if isinstance(visit.statement, ast.Return):
-            groups[visit.frame].append(visit.values.get(visit.statement.value))
+        match visit.statement:
+            case ast.Return(value):
+                groups[visit.frame].append(visit.values.get(value))
+            case ast.Expr(ast.Yield()) if visit.is_aside:
+                own = (v for v in graph.visits if v.frame is visit.frame and _is_a_yield(v))
+                groups[visit] += (v.values.get(v.statement.value.value) for v in own)  # type: ignore[attr-defined]
         if join := _rejoins_at(graph, visit):
             for name in writes(join.statement) if join.frame is visit.frame else ():
                 left = visit.after if visit.is_aside else visit.before
@@ -67,6 +75,10 @@ def _alternatives(graph: Graph) -> list[list[Any]]:
             for place, value in (*_stores(visit), *_loads(visit)):
                 groups[place] += [value] if place in places else []
     return [values for values in groups.values() if values[1:]]
+
+
+def _is_a_yield(visit: Visit) -> bool:
+    return isinstance(visit.statement, ast.Expr) and isinstance(visit.statement.value, ast.Yield)
 
 
 def _rejoins_at(graph: Graph, visit: Visit) -> Visit | None:
@@ -101,10 +113,14 @@ def _stores(visit: Visit) -> Iterator[tuple[Hashable, Any]]:
     """Yields the places that a statement stores into, with its value and any that they hold."""
     match visit.statement:
         case ast.Assign(targets, value):
-            for target in targets:
+            whole = visit.values.get(value)
+            pairs = [(target, whole) for target in targets]
+            if type(whole) is tuple:
+                pairs += zip(getattr(targets[0], "elts", ()), whole, strict=False)
+            for target, stored in pairs:
                 owner = visit.values.get(getattr(target, "value", None))
                 if place := _place(visit, target):
-                    yield place, visit.values.get(value)
+                    yield place, stored
                     yield from ((place, x) for x in (owner[:_MOST] if type(owner) is list else ()))
         case ast.Expr(ast.Call(ast.Attribute(items, "append"), [value])):
             if type(owner := visit.values.get(items)) is list:

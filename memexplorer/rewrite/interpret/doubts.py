@@ -1,10 +1,12 @@
 """Joins the values that two paths through the code leave, where either may be taken."""
 
+import ast
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
 from ...core.operands import Library, Object
+from ..code.liveness import writes
 from ..graph import OLDER, Array, Plain, Unknown
 from . import escape
 from .machine import Machine, buffers_in, form_of
@@ -58,6 +60,14 @@ class Doubts(Machine):
             chosen = self.unknown(key)
             return chosen if type(chosen) in (Library, Unknown) else self._either(kept, other)
         return self._either(kept, other)
+
+    def doubt_the_numbers(self, block: list[ast.stmt]) -> None:
+        """Marks the numbers that a block has replaced, since an error may have ended it sooner."""
+        variables = self.frame.locals
+        for name in set[str]().union(*map(writes, block)) & variables.keys():
+            if type(self.visit.before.get(name)) is Plain:
+                variables[name] = unsteady(variables[name])
+                self.frame.touched.add(name)
 
     def _either_array(self, kept: Array, other: Any) -> Array:
         kept.buffer.may_be.update(buffers_in(other))

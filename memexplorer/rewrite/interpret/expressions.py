@@ -119,6 +119,7 @@ class Expressions(Doubts):
                     self.evidence.doubtful.add(value.origin)
         elif id(value) in self.iterators:
             self.node("change", tree).reaches = self.births[id(value)].time
+            self.lose_track_of(value)  # this use may take any number of its items
         if _is_seen_through(value):
             self.graph.met.add(tree)
         return self.load(value, tree)

@@ -30,6 +30,7 @@ from ..graph import (
 )
 from ..ops.backends import NUMPY
 from . import counting
+from .doubts import unsteady
 from .evidence import Evidence, origin
 from .frames import Exit, RunningFrame
 from .loops import CLOSE_TURNS, MOST_SETTLING, has_items
@@ -102,6 +103,7 @@ class Interpreter(Managers):
         except Exit as leaving:
             self.escape(leaving.value)
             self.blur(leaving.value)
+            frame.detours.append(leaving.kind)
             return dict(frame.locals) if leaving.kind in (ast.Break, ast.Continue) else None
         finally:
             self.frame, self.visit = frame, visit
@@ -196,7 +198,7 @@ class Interpreter(Managers):
         return False
 
     def _loop(self, statement: ast.For | ast.While, feed: Callable[[Body], object]) -> None:
-        visit, weight = self.visit, self.weight
+        visit, weight, count = self.visit, self.weight, len(self.frame.detours)
 
         def turn(item: Any) -> None:
             self._unsettle(statement, is_skipping=self.weight > weight)
@@ -221,7 +223,8 @@ class Interpreter(Managers):
             if leaving.kind is not ast.Break:
                 raise
         finally:
-            self.weight = weight
+            self.weight, left = weight, {ast.Break, ast.Continue} & {*self.frame.detours[count:]}
+            self._unsettle(statement, is_skipping=bool(left))
             has_skipped = visit.inner and visit.inner[-1].weight > weight
             if has_skipped or is_endless:
                 self.may_have_run([statement])  # the turns that we skip may write other arrays
@@ -291,6 +294,7 @@ class Interpreter(Managers):
                     raise
                 self.block(statement.handlers[0].body, visit)
                 return
+            self.doubt_the_numbers(statement.body if statement.handlers else [])
             for handler in statement.handlers:
                 variables = self.aside(functools.partial(self._handle, handler, visit))
                 self._merge(variables, writes(handler) - {handler.name})
@@ -355,7 +359,7 @@ class Interpreter(Managers):
         except Exit as leaving:
             if leaving.kind is not ast.Return:
                 raise
-            return leaving.value
+            return unsteady(leaving.value) if ast.Return in frame.detours else leaving.value
         finally:
             self.frame, self.visit = caller, visit
             self.calls.running.pop()

@@ -47,6 +47,7 @@ class RunningFrame(Activation):
     touched: set[str] = field(default_factory=set)
     consumer: Callable[[Any], object] | None = None  # of a generator: the body of its loop
     yielded: list[Any] = field(default_factory=list)  # the items that wait for that body
+    detours: list[Any] = field(default_factory=list)  # the exits that we take not to have happened
     is_aside: bool = False  # it began in a branch that we take not to have run
     _shared: Variables = field(default_factory=dict)
 

@@ -104,7 +104,7 @@ class Statements(Callbacks):
         old = self.value(target)
         value = self.value(statement.value)
         is_array = type(old) is Array and (old.ndim or is_on_a_gpu(old))  # not a NumPy scalar
-        if type(old) is list:
+        if type(old) in (list, dict):
             if op is ast.Add and type(value) in (tuple, list) and len(value) <= MOST_ITEMS:
                 self._list_extend(statement, old, value)
                 return

@@ -63,7 +63,14 @@ def by_data(graph: Graph) -> set[Buffer]:
     def has_its_own_length(node: Node) -> bool:
         return row_of(node.op).rule is arranging.choice or not any(x.ndim for x in node.outputs)
 
-    return made_from(graph, lambda node: row_of(node.op).picks_by_value, has_its_own_length)
+    found = detours.of_other_shapes(graph)
+
+    def picks(node: Node) -> bool:
+        is_unknown = node.op == "opaque" and isinstance(node.tree, ast.Subscript)
+        is_guessed = is_unknown or any(x.buffer in found for x in node.inputs)
+        return row_of(node.op).picks_by_value or (is_guessed and not has_its_own_length(node))
+
+    return found | made_from(graph, picks, has_its_own_length)
 
 
 def made_from(

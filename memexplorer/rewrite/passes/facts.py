@@ -14,7 +14,7 @@ import numpy as np
 from ...core.operands import Library
 from ..code.liveness import free_names, local_names, reads
 from ..code.names import Meanings
-from ..code.text import assigned_name, root_name, walk
+from ..code.text import assigned_name, last_name, root_name, walk
 from ..graph import Array, Closure, NotUnderstoodError, Plain, Visit
 from ..ops import arranging, computing, joining, linear, maps, signals
 from ..ops.backends import backend_of
@@ -265,7 +265,7 @@ class Facts:
         if aspect is Aspect.DTYPE and "dtype" in given:
             is_given = getattr(given["dtype"].value, "value", None) is not None
             return [given["dtype"]] if is_given else None
-        is_converted = aspect is Aspect.TYPE and op in ("array", "asarray")
+        is_converted = aspect is Aspect.TYPE and last_name(read.tree.func) in ("array", "asarray")
         if rule in _CREATING or is_converted:
             return []
         return first if "output" not in given else None

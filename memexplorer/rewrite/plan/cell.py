@@ -81,7 +81,7 @@ class CellScope(Scope):
                 break
         evidence.learn_workspaces(graph)
         with sessions.reading(self.record):
-            evidence.misjudged = audit.misjudged(graph, audit.sightings(self.record, self.span))
+            evidence.misjudged = audit.misjudged(graph, audit.run_of(self.record, self.span))
         if not self.span.error:
             peak = self.span.tally(self.space).peak
             evidence.stay_under(graph, Profile(graph).recorded_levels, peak)

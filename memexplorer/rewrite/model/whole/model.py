@@ -109,7 +109,7 @@ class Model:
         with sessions.reading(record):
             first_runs = in_one_go(record, joined.cells, space)
             self.evidence = Runs(record, joined, space, now, first_runs)
-            self._sightings = [x for s in first_runs.values() for x in audit.sightings(record, s)]
+            self._run = audit.run_of(record, *first_runs.values())
         self.recorded = Recorded(joined.cells, first_runs, space)
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
 
@@ -165,7 +165,7 @@ class Model:
             evidence.extrapolator = None
             graph = self.graph()
         evidence.learn_workspaces(graph)
-        evidence.misjudged = audit.misjudged(graph, self._sightings, evidence.line_of)
+        evidence.misjudged = audit.misjudged(graph, self._run, evidence.line_of)
         evidence.is_learning = False
         self.recorded.compare(Profile(graph))
 

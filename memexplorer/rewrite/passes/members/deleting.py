@@ -269,7 +269,9 @@ def _has_a_turn(visit: Visit) -> bool:
     items = visit.values.get(getattr(visit.statement, "iter", None))
     if type(items) is Plain:
         return items.is_known and items.is_steady and bool(items.value)
-    return type(items) in (list, tuple) and bool(items)
+    scope = walk(visit.text.scope(visit.statement))  # other data may pass none of a filter's tests
+    is_filtered = type(items) is list and any(getattr(node, "ifs", None) for node in scope)
+    return type(items) in (list, tuple) and bool(items) and not is_filtered
 
 
 def _without_definitions(statement: ast.stmt) -> tuple[ast.AST, ...]:
