@@ -113,7 +113,7 @@ def _may_be(real: Any, ours: list[Any], unsure: set[Buffer]) -> bool:
     if all(type(x) is Array and x.ndim and not (x.is_doubtful or x.buffer in unsure) for x in ours):
         kinds = {(x.library, x.dtype, x.ndim) for x in ours}
         return type(real) is Tensor and (real.library, real.dtype, len(real.shape)) in kinds
-    if all(steady_key(x) is not None and not x.lengths for x in ours):
+    if all(steady_key(x) is not None for x in ours):
         return type(real) is not Constant or real.value in {x.value for x in ours}
     return True
 

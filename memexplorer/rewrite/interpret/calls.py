@@ -193,6 +193,9 @@ class Calls(Loops):
             )
         if type(callee) is Method and type(callee.owner) in (list, dict) and name not in _LOOKING:
             self.lose_track_of(callee.owner)
+        for items in args if Access.ADDRESSES in access else ():  # as `heappush` or `shuffle` does
+            if type(items) is list:
+                self.lose_track_of(items)
         if name in _SWITCHING and (not path or path.startswith(("cupy", "numba", "torch"))):
             self.stream, self.is_capturing = tree, name == "begin_capture"
             self.switch_devices(self.visit.values.get(owner))

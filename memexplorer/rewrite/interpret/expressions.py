@@ -364,7 +364,7 @@ class Expressions(Doubts):
                 library, name = python.split(base)
                 return self.call_row(Call(name, library), tree, ranges, {})
             if type(base) in (tuple, list, dict):
-                if type(index) is Plain and not index.is_steady:
+                if type(index) is Plain and (not index.is_steady or self._is_guessed(index)):
                     return self.any_item(tree, base, index)
                 key = concrete(index) if type(base) is dict else id(base)
                 return self.read(self.shifts.seen(key, base[concrete(index)]), tree)

@@ -22,7 +22,7 @@ def is_text(value: Any) -> bool:
 
 def steady_key(value: Any) -> str | int | None:
     """Returns the string or integer that a value is, also in the turns that we skip; or None."""
-    is_sure = type(value) is Plain and value.is_known and value.is_steady
+    is_sure = type(value) is Plain and value.is_known and value.is_steady and not value.lengths
     return value.value if is_sure and type(value.value) in (str, int) else None
 
 

@@ -419,7 +419,9 @@ class Machine:
         self.node("change", tree).reaches = time
         is_skipped = self.is_aside and time < self.aside_since
         count = 0 if is_skipped else max(self.weight // weight, 1)
-        self.shifts.store(id(container) if type(container) is list else key, time, self.now, count)
+        key = id(container) if type(container) is list else key
+        may_be_skipped = self.frame.detours or self.visit.handled - {"finally"}
+        self.shifts.store(key, time, self.now, 0 if may_be_skipped else count)
         is_lost = not count or id(container) in self.untracked
         (self.escape if is_lost else self.hold)(value)
         if is_skipped and not escape.may_drop(value):

@@ -188,6 +188,10 @@ def gives_new(tree: ast.AST) -> bool:
     rows = [row for op, row in ROWS.items() if op.rpartition(".")[2] == last_name(tree.func)]
     is_plain = not any(keyword.arg in ("out", "copy", None) for keyword in tree.keywords)
     is_plain &= isinstance(tree.func, ast.Attribute) and last_name(tree.func) != "einsum"
+    given = [_stand_in(x, lambda _: None) for x in tree.args]  # one of them may be an `out`
+    is_plain &= not LibraryCall(
+        f"numpy.{last_name(tree.func)}", None, given, {}
+    ).may_write_an_argument
     return bool(rows) and is_plain and not any(row.may_alias for row in rows)
 
 
