@@ -1,10 +1,11 @@
-"""Plans whole programs as notebooks, with no budget and no choice, and reruns the edited ones.
+"""Plans whole programs as notebooks, with no choice and no spilling, and reruns the edited ones.
 
-    python benchmarks/strangers.py [--times] FOLDER ...
+    python benchmarks/strangers.py [--times] [--share 0.5] FOLDER ...
 
 A folder has `main.py`, which leaves its results in a list named RESULT, and that program's own
 modules. It is cut into cells at `# %%`, or else around its definitions. Each run has a fresh
 process and a copy of the folder. `--times` plans twice, and times both versions once more, alone.
+`--share` gives each plan that share of the peak as its budget; otherwise it has none.
 MEMEXPLORER_DIFFS names a folder for the plans.
 """
 
@@ -29,6 +30,9 @@ from support import HAS_GPU, M
 from support.cells import Shell
 
 import memexplorer as mx
+from memexplorer.rewrite.plan import kinds
+
+EDITS = set(map(kinds.shown_as, kinds.ALL - {"layout", "spill"}))
 
 
 def cells_of(text):
@@ -47,7 +51,7 @@ def _kind(statement):
     return isinstance(statement, ast.Import | ast.ImportFrom)
 
 
-def run(folder, edits=None, plans=0):
+def run(folder, edits=None, plans=0, share=None):
     """Runs the program, with edits to its cells by index and to its files by relative path."""
     os.environ["MPLBACKEND"] = "Agg"
     quietly = contextlib.redirect_stderr(io.StringIO())
@@ -66,15 +70,16 @@ def run(folder, edits=None, plans=0):
         found = {"seconds": time.perf_counter() - start, "results": host(shell.names["RESULT"])}
         usages = (report.gpu if HAS_GPU else report.host for report in mx.recording().reports)
         found["peak"] = max(usage.start_bytes + usage.peak_bytes for usage in usages)
-        return found | planned(texts, counts, plans > 1) if plans else found
+        budget = share and int(share * found["peak"])
+        return found | planned(texts, counts, budget, plans > 1) if plans else found
 
 
-def planned(cells, counts, twice):
+def planned(cells, counts, budget, twice):
     start, work = time.perf_counter(), time.process_time()
-    plan = mx.plan()
+    plan = mx.plan(budget, EDITS)
     found = {"planning": time.perf_counter() - start, "work": time.process_time() - work}
     found |= {"text": str(plan), "edits": {}, "lines": [], "promised": plan.peak_after}
-    found["is_steady"] = not twice or mx.plan().edits == plan.edits
+    found["is_steady"] = not twice or mx.plan(budget, EDITS).edits == plan.edits
     for key, new in plan.edits.items() if plan.verify().ok else ():
         place = counts.index(key) if type(key) is int else os.path.relpath(key)
         old = cells[place] if type(key) is int else Path(key).read_text()
@@ -94,10 +99,10 @@ def afresh(*arguments):
         return pool.submit(run, *arguments).result()
 
 
-def compared(folder, plans):
+def compared(folder, plans, share):
     """Returns the runs before and after the plan, or the error that one of them raised."""
     try:
-        old = afresh(folder, None, plans)
+        old = afresh(folder, None, plans, share)
         if diffs := os.getenv("MEMEXPLORER_DIFFS"):
             Path(diffs, f"{folder.name}.txt").write_text(old["text"])
         return old, afresh(folder, old["edits"]) if old["edits"] else old
@@ -118,10 +123,10 @@ def row(old, new):
     )
 
 
-def main(folders, *, times):
+def main(folders, *, times, share):
     shares, lines = [], []
     with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as threads:
-        outcomes = list(threads.map(compared, folders, itertools.repeat(2 if times else 1)))
+        outcomes = list(threads.map(lambda each: compared(each, 2 if times else 1, share), folders))
     for folder, outcome in zip(folders, outcomes, strict=True):
         if isinstance(outcome, Exception):
             print(f"{folder.name:25} FAILS: {outcome!r}"[:400])
@@ -143,6 +148,7 @@ def main(folders, *, times):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--times", action="store_true")
+    parser.add_argument("--share", type=float)
     parser.add_argument("folders", nargs="+", type=lambda name: Path(name).resolve())
     arguments = parser.parse_args()
-    main(arguments.folders, times=arguments.times)
+    main(arguments.folders, times=arguments.times, share=arguments.share)
