@@ -3,6 +3,7 @@
 import pytest
 from support import HAS_GPU
 
+from memexplorer.rewrite.plan import costs
 from memexplorer.rewrite.plan.goal import Goal
 from memexplorer.rewrite.plan.outcome import Outcome
 
@@ -78,6 +79,7 @@ def test_slow_tiles_grow_by_little_at_first_and_then_by_more(case, monkeypatch):
         is_slow = len(tried) < 3
         return Outcome(True, "", 1.25 if is_slow else 1, culprit=change if is_slow else None)
 
+    monkeypatch.setattr(costs, "_LINES", 1000)  # so that a loop of few tiles pays too
     monkeypatch.setattr(made.scope, "verify", verify)
     made.scope.checked(Goal())
     assert tried[0] < tried[1] < 1.25 * tried[0]

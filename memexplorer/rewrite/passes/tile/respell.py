@@ -30,6 +30,8 @@ def _literal(node: Node, tree: ast.expr | None, default: Any = None) -> Any:
 def sliced(text: Text, tree: Any, x: Array, axis: int, rows: str) -> Edit:
     """Returns the edit that slices an input, as in `a[rows, None]` or else `a[1:][rows]`."""
     if x.node and x.node.op == "view":
+        if getattr(tree.slice, "value", None) is ...:
+            return text.replace(tree.slice, f"{':, ' * axis}{rows}")
         items = elements(tree.slice)
         values = [x.node.visit.values.get(item) for item in items]
         kinds = [type(v.value if type(v) is Plain else v) for v in values]

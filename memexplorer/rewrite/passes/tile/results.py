@@ -1,19 +1,20 @@
 """Says how a result's tiles become one array: joined after the loop, or filled into a new one."""
 
+import ast
 import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...code.conditions import Condition, Need
 from ...code.emit import piece
-from ...code.liveness import mentions, reads
+from ...code.liveness import mentions, reads, writes
 from ...code.text import LOOPS, assigned_name
 from ...graph import Array, Plain, Visit
 from ...ops.backends import backend_of
 from .. import guards, origins
 from ..spelling import length_of, tuple_of
 from .lengths import inputs_of, is_elementwise
-from .order import Order
+from .order import Order, bound_by
 
 
 class Allocation(NamedTuple):
@@ -61,8 +62,21 @@ def may_be_masked(order: Order) -> bool:
 
 
 def has_loop(order: Order) -> bool:
-    """Whether a tile comes out of a loop, which may have no turn and then leave anything."""
-    return any(node.op == "loop" for node in order.tiling.region.nodes)
+    """Whether a tile may come out of a loop, which may have no turn and then leave anything.
+
+    It cannot come out of one of these statements that assigns nothing but its counter.
+    """
+    for node in (node for node in order.tiling.region.nodes if node.op == "loop"):
+        loop = node.visit.statement
+        if not (
+            node.visit in order.visits and isinstance(loop, ast.For) and node.tree is loop.iter
+        ):
+            return True
+        others = (reads(visit.statement) for visit in order.visits if visit is not node.visit)
+        counters = writes(loop.target)
+        if bound_by(node.visit) - counters or counters & set(order.named).union(*others):
+            return True
+    return False
 
 
 def is_small(order: Order, x: Array) -> bool:
