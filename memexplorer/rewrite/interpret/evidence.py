@@ -138,6 +138,12 @@ def kind_of(node: Node) -> tuple[Any, ...]:
     return node.op, layouts, tuple(node.axes[:3]), results, options, node.is_hungry
 
 
+def _transform_of(node: Node) -> Hashable:
+    """Returns what decides an FFT's work area. A transform and its inverse share one plan."""
+    pairs = zip(node.outputs[0].shape, node.axes[-1], strict=True)
+    return node.outputs[0].dtype, tuple(length if label is None else 0 for length, label in pairs)
+
+
 def _kinds_if_whole(node: Node) -> list[Hashable]:
     """Returns the kinds that a call on a tile may have had before its operands were sliced."""
     op, layouts, *rest, _ = kind_of(node)
@@ -402,7 +408,7 @@ class Evidence:
             plan = max(cost.kept - node.allocated, 0)
             extra -= plan
             if node.makes_plan:
-                self.plans[kind] = plan / node.bulk
+                self.plans[kind] = self.plans[_transform_of(node)] = plan / node.bulk
         self.workspaces[kind] = extra / node.bulk if extra > _NOISE else 0.0
         if self.library == "cupy":
             self.steps[kind] = cost.steps
@@ -435,4 +441,6 @@ class Evidence:
             node.workspace = passing + node.plan
 
     def _plan(self, node: Node, kind: Hashable) -> int:
-        return int(self.plans.get(kind, 0) * node.bulk) if node.makes_plan else 0
+        if not node.makes_plan:
+            return 0
+        return int(self.plans.get(_transform_of(node), self.plans.get(kind, 0)) * node.bulk)
