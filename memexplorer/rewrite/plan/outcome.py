@@ -10,9 +10,10 @@ from ..model.notebook import Notebook
 from ..model.prices import ROUNDING
 from ..ops.backends import backend_of
 from ..passes.change import Change
-from ..verify.check import Measured, check
+from ..verify.check import check
 from ..verify.compare import MismatchError, RoundingError
 from ..verify.private import UncheckedError
+from ..verify.runs import Measured
 from .state import State
 
 SLOWEST = 1.25  # well above what a search aims at, so that noise seldom changes a plan

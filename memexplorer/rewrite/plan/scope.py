@@ -19,7 +19,7 @@ from ..model.notebook import Notebook
 from ..model.prices import TIME, TIMED, Prices, in_words
 from ..passes.change import Change
 from ..passes.site import Site
-from ..verify.check import Measured
+from ..verify.runs import Measured
 from . import kinds, outcome
 from .fix import Fix
 from .goal import Goal, key_of

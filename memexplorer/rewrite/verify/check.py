@@ -2,13 +2,9 @@
 
 import functools
 import math
-import statistics
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,125 +17,23 @@ from ..graph import Array
 from ..model.memory import Profile
 from ..model.prices import ROUNDING
 from ..ops.backends import backend_of
-from ..ops.pure import OWN
 from ..passes.change import Change
 from . import compare, data, sums
 from .bounds import Bounds, StoppedError, TooManyTurnsError, branches_in_a_loop
-from .compare import MismatchError, Outputs, RoundingError
+from .compare import MismatchError, RoundingError
 from .data import Style
-from .private import MOST_MEASURED, UncheckedError, Wait, metered, private
-from .trial import INPUT, Maker, Program, Trial, TrialScope, backend_for
+from .private import MOST_MEASURED, UncheckedError, Wait, private
+from .runs import SAMPLE, Measured, Runs, UnsuitedError, Values, measure_fairly
+from .trial import INPUT, Maker, Trial, backend_for
 
 _TRIAL_ITEMS = 1 << 16  # in the largest array of a small trial
 _SMALL_TILES = 3.4  # a small trial has so many tiles, which makes the last one shorter
-_SAMPLE = 1 << 14  # values that are compared in each array of a large trial
-_EXACT_SAMPLE = 1 << 20  # the same, for a change that must be exact
 _SECONDS = {"cupy": 0.3, "numpy": 0.2}  # by the model, for one run that is measured
 _MOST_SECONDS = {"cupy": 120, "numpy": 30}  # by the clock, for one check. A GPU compiles first
 _SECONDS_FOR_SUMS = 1  # by the model, for one run whose sums are compared
-_MOST_ROUNDS = 3  # of timing
-_CLEARLY_SLOW = 2  # times as long
-_IDLE = 1e-3  # seconds within which an idle GPU answers ten waits
 # The turns of each loop, and of all the loops in a run. Nested loops get fewer each.
 _FEW_TURNS = ((16, 300), (4, 300), (2, 300))
 _ALL_TURNS = (256, 1000)
-
-
-class _UnsuitedError(Exception):
-    """The old code does not run on these values, or at this size."""
-
-
-@dataclass
-class Measured:
-    """What the check of a change found. The peaks are scaled up to the real size."""
-
-    peak_before: int
-    peak_after: int
-    seconds_before: float
-    seconds_after: float
-    share: float  # of the real size, at which they were measured
-    error: float = 0  # the largest relative one
-    is_steady: bool = True  # or something else was using the machine, and the times mean little
-    is_exact: bool = False  # every value that was compared was equal to the bit, in all trials
-
-
-@dataclass
-class _Values:
-    """The outputs of both programs in their first trial, and how they differed in any."""
-
-    before: Outputs
-    after: Outputs
-    inexact: Sequence[str]  # the names that were not equal to the bit
-    error: float = 0
-
-
-def _scaled_code(change: Change, scale: data.Scale, tiles: float) -> str:
-    """Returns the new code, with tiles short enough that a shortened axis still has several."""
-    if not (change.tile and change.retiled):
-        return change.code
-    rows, length = change.tile
-    keeps_its_tiles = change.must_be_exact and not tiles and scale.of(length) > rows
-    if keeps_its_tiles:
-        return change.code
-    fewest = tiles or min(length / rows, 4)
-    return change.retiled(max(min(math.ceil(scale.of(length) / fewest), rows), 1))
-
-
-class _Runs:
-    """Runs the old and the new code of a trial at one scale."""
-
-    def __init__(self, trial: Trial, scale: data.Scale, tiles: float = 0) -> None:
-        self.trial, self.scale = trial, scale
-        code = _scaled_code(trial.change, scale, tiles)
-        self.old = trial.program(trial.change.old_code, is_new=False)
-        self.new = trial.program(code, is_new=True)
-
-    def outputs(self, program: Program, make: Maker, *, vary: bool) -> tuple[Outputs, set[str]]:
-        """Runs a program once. Returns its outputs, and the kinds of warning that it gave."""
-        with self.scope(program, make, vary=vary) as scope, _warnings() as met:
-            return scope.outputs(scope.run()), met
-
-    @contextmanager
-    def scope(self, program: Program, make: Maker, *, vary: bool = False) -> Iterator[TrialScope]:
-        """An error in the new code is a mismatch. One in the old code is blamed on our data."""
-        scope = TrialScope(self.trial, program, make, self.scale, vary=vary)
-        try:
-            yield scope
-        except (MemoryError, StoppedError):
-            raise
-        except Exception as error:
-            what = f"{type(error).__name__}: {str(error)[:150]}"
-            if program.is_new:
-                raise MismatchError(f"the new code raises {what}") from None
-            raise _UnsuitedError(what) from None
-        finally:
-            scope.clear()
-
-    def large_maker(self) -> Maker:
-        """Returns a maker of large inputs. Every such maker gives the same values."""
-        rng = np.random.default_rng(0)
-
-        def make(x: Array) -> Any:
-            if (mend := self.trial.menders.get(x.buffer)) is None:
-                return data.large(rng, self.scale.of, x)
-            return data.place(mend(data.values(rng, self.scale.of(x.shape), x.dtype)), x)
-
-        return make
-
-
-@contextmanager
-def _warnings() -> Iterator[set[str]]:
-    """Collects the kinds of floating-point error and of warning that this thread meets."""
-    met, thread = set[str](), threading.get_ident()
-
-    def show(_: object, category: type[Warning], *__: object) -> None:
-        if threading.get_ident() == thread:
-            met.add(category.__name__)
-
-    with warnings.catch_warnings(), np.errstate(all="call", call=lambda kind, _: met.add(kind)):
-        warnings.filterwarnings("always", category=RuntimeWarning, module=f"numpy|{OWN}")
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield met
 
 
 class _LiveArrays:
@@ -169,19 +63,19 @@ class _LiveArrays:
 class _SmallTrials:
     """Compares the old and the new code on small data of several styles."""
 
-    def __init__(self, runs: _Runs, live: _LiveArrays, ignored: set[str]) -> None:
+    def __init__(self, runs: Runs, live: _LiveArrays, ignored: set[str]) -> None:
         self._runs, self._live, self._rng = runs, live, np.random.default_rng(0)
         self._ignored = ignored  # the kinds of floating-point error that the new code may add
         dtypes = {x.dtype for x in runs.trial.arrays if x.dtype.kind in "fc"}
         self._eps = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0)
 
-    def compare(self) -> _Values:
-        """Raises _UnsuitedError if the old code runs on no style of data."""
+    def compare(self) -> Values:
+        """Raises UnsuitedError if the old code runs on no style of data."""
         found = None
         for style in (Style.REAL, Style.SIGNED, Style.EDGE, Style.POSITIVE):
             if style is Style.EDGE and self._runs.trial.change.needs_finite:
                 continue
-            with suppress(_UnsuitedError):
+            with suppress(UnsuitedError):
                 values = self._compare_on(style)
                 found = found or values
                 found.error = max(found.error, values.error)
@@ -195,7 +89,7 @@ class _SmallTrials:
             return data.corner(real, shape)
         return data.values(self._rng, shape, x.dtype, style)
 
-    def _compare_on(self, style: Style) -> _Values:
+    def _compare_on(self, style: Style) -> Values:
         runs, trial, vary = self._runs, self._runs.trial, style is Style.POSITIVE
         drawn: dict[object, Any] = {}
 
@@ -211,62 +105,12 @@ class _SmallTrials:
         if inexact:
             nudged = functools.partial(make, is_nudged=True)
             for _ in range(3):
-                with suppress(_UnsuitedError):
+                with suppress(UnsuitedError):
                     nearby.append(runs.outputs(runs.old, nudged, vary=vary)[0])
         error = compare.compare(before, after, nearby, self._eps, reorders=trial.change.reorders)
         if added := new_warnings - old_warnings - self._ignored:
             raise MismatchError(f"the new code warns ({min(added)}), where the old does not")
-        return _Values(before, after, inexact, error)
-
-
-def _measure(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
-    """Measures the peak and the best time of both programs. On a GPU, the first run compiles."""
-    trial, warm_ups = runs.trial, 1 if runs.trial.backend.is_gpu else 0
-    sample = _EXACT_SAMPLE if trial.change.must_be_exact else _SAMPLE
-    peaks, times, outputs, is_steady = [], [], [], True
-    for program in (runs.old, runs.new):
-        seconds = list[float]()
-        with runs.scope(program, runs.large_maker()) as scope:
-            while len(seconds) <= warm_ups or (len(seconds) < 8 and sum(seconds[warm_ups:]) < 0.05):
-                wait()
-                start = time.perf_counter()
-                after, peak, _ = metered(scope.run)
-                wait()
-                seconds.append(time.perf_counter() - start)
-                if len(seconds) == 1:
-                    outputs.append(scope.outputs(after, sample))
-                after.clear()
-                trial.confinement.passed.clear()
-        peaks.append(round(peak / runs.scale.share))
-        times.append(min(seconds[warm_ups:]))
-        is_steady &= statistics.median(seconds[1:] or seconds) < 1.15 * times[-1] and _is_idle(wait)
-    found = Measured(peaks[0], peaks[1], times[0], times[1], runs.scale.share, is_steady=is_steady)
-    return found, _Values(outputs[0], outputs[1], compare.differing(*outputs))
-
-
-def _measure_fairly(runs: _Runs, wait: Wait) -> tuple[Measured, _Values]:
-    """Measures again while the new code seems slow, since noise must not change a plan.
-
-    A slowdown that is clear in each of those rounds counts even on a busy machine.
-    """
-    found, values = _measure(runs, wait)
-    ratios = [found.seconds_after / found.seconds_before]
-    while len(ratios) < _MOST_ROUNDS and found.seconds_after > 1.1 * found.seconds_before:
-        again, _ = _measure(runs, wait)
-        ratios.append(again.seconds_after / again.seconds_before)
-        found.is_steady |= again.is_steady
-        found.seconds_before = min(found.seconds_before, again.seconds_before)
-        found.seconds_after = min(found.seconds_after, again.seconds_after)
-    found.is_steady |= min(ratios) > _CLEARLY_SLOW
-    return found, values
-
-
-def _is_idle(wait: Wait) -> bool:
-    """Another process on the GPU shows as a long wait for the smallest work."""
-    start = time.perf_counter()
-    for _ in range(10):
-        wait()
-    return time.perf_counter() - start < _IDLE
+        return Values(before, after, inexact, error)
 
 
 def check(session: Session, change: Change, profile: Profile, liveness: Liveness) -> Measured:
@@ -339,21 +183,21 @@ class _Check:
         found.error, found.is_exact = small.error if small else 0, not inexact
         return found
 
-    def _try_small(self, ignored: set[str]) -> _Values | None:
+    def _try_small(self, ignored: set[str]) -> Values | None:
         """Returns None if the code runs at no small size, as when it has its lengths written in."""
         for scale in data.scales(self._sizes, _TRIAL_ITEMS):
-            with suppress(_UnsuitedError):
-                runs = _Runs(self._trial, scale, _SMALL_TILES)
+            with suppress(UnsuitedError):
+                runs = Runs(self._trial, scale, _SMALL_TILES)
                 return _SmallTrials(runs, _LiveArrays(self._session), ignored).compare()
         return None
 
-    def _try_large(self, wait: Wait, *, is_only_trial: bool) -> tuple[Measured, _Values | None]:
+    def _try_large(self, wait: Wait, *, is_only_trial: bool) -> tuple[Measured, Values | None]:
         """Measures and compares both programs at the first large size that the old one runs at."""
         change, why = self._trial.change, ""
         for scale in self._large_scales():
             try:
-                found, large = _measure_fairly(runs := _Runs(self._trial, scale), wait)
-            except _UnsuitedError as error:
+                found, large = measure_fairly(runs := Runs(self._trial, scale), wait)
+            except UnsuitedError as error:
                 why = f"its statements fail on made-up data ({error})" if scale.share == 1 else ""
                 continue
             if change.reorders or is_only_trial:
@@ -404,21 +248,21 @@ class _Check:
         unproven = RoundingError("its sums and products cannot be compared at their real size")
         if any(scale.of(n) != n for node in nodes for n in sums.inner_lengths(node)):
             raise unproven
-        runs, found = _Runs(self._trial, scale), []
+        runs, found = Runs(self._trial, scale), []
         confinement.watched = sums.names_of(nodes)
         for program in (runs.old, runs.new):
             confinement.digests = []
             try:
                 with runs.scope(program, runs.large_maker()) as scope:
                     scope.run().clear()
-            except (_UnsuitedError, MemoryError):
+            except (UnsuitedError, MemoryError):
                 raise unproven from None
             found.append(confinement.digests)
         if not sums.agree(*found):
             raise RoundingError("a sum or a product is rounded differently in tiles")
 
 
-def _compare_on_real_values(runs: _Runs, live: _LiveArrays) -> bool:
+def _compare_on_real_values(runs: Runs, live: _LiveArrays) -> bool:
     """Compares on copies of the user's arrays, whose terms may cancel where made-up ones do not.
 
     Returns whether every input was the very array that the code was given, at its full size.
@@ -435,9 +279,9 @@ def _compare_on_real_values(runs: _Runs, live: _LiveArrays) -> bool:
         for program in (runs.old, runs.new):
             with runs.scope(program, functools.partial(make, runs.large_maker())) as scope:
                 after = scope.run()
-                outputs.append(scope.outputs(after, _SAMPLE))
+                outputs.append(scope.outputs(after, SAMPLE))
                 after.clear()
-    except _UnsuitedError:
+    except UnsuitedError:
         return False
     try:
         compare.compare_roughly(*outputs)
