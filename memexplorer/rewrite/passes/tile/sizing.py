@@ -79,7 +79,9 @@ def tile_size(site: Site, order: Order) -> tuple[float, int]:
     wanted = max(length * share, length / _MOST_TILES, _FEWEST_ROWS)
     sizes = [1 << power for power in range(int(math.log2(wanted)), length.bit_length() - 2)]
     least = max(min(sizes, default=length / 4), wanted / 2)
-    sizes += [_rounded_up(length / count) for count in _COUNTS if length / count >= least]
+    few = [_rounded_up(length / count) for count in _COUNTS if length / count >= least]
+    even = [size for size in sizes if length % size == 0]  # of 8,192 rows, 1,024 and not 1,000
+    sizes += [rows for rows in few if not any(rows < size < 1.1 * rows for size in even)]
     for rows in sorted(sizes):
         if rows >= aim.fewest_rows.get(length, 1) and _is_quick(site, order, -(-length // rows)):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
