@@ -49,6 +49,12 @@ def _may_differ(table: Any) -> bool:
     return type(table) is dict or Object in map(type, table) or len(set(map(_size_of, table))) > 1
 
 
+def _is_a_sweep(items: list[Any]) -> bool:
+    """Whether these are many floats whose values we do not know, so that turns look alike."""
+    is_float = (type(x) is Array and not x.ndim and x.dtype.kind == "f" for x in items)
+    return len(items) > _FEW_KEYS and all(is_float) and len(set(map(form_of, items))) == 1
+
+
 def _is_known_sequence(x: Any) -> bool:
     return type(x) is Plain and x.is_known and type(x.value) in (range, str)
 
@@ -89,7 +95,8 @@ class Loops(Expressions):
             items = list(map(Plain, iterable) if type(iterable) is dict else iterable)
             if not items:
                 self.skipped(tree)
-            yield from items if len(items) <= MOST_ITEMS else self._some_items(tree, items)
+            is_long = len(items) > MOST_ITEMS or _is_a_sweep(items)
+            yield from self._some_items(tree, items) if is_long else items
         elif _is_known_sequence(iterable):
             node.numbers = [iterable]
             yield from self._some_values(tree, iterable)

@@ -87,3 +87,9 @@ def test_a_loop_over_what_we_do_not_know_is_a_guess():
 def test_a_while_loop_on_the_data_is_unfinished():
     graph = graph_of("z = x\nwhile z.sum() > 1:\n    z = z / 2")
     assert graph.unfinished == {graph.visits[1]} and units(graph) == (2, 1)
+
+
+def test_a_few_turns_stand_for_a_sweep_over_unknown_floats():
+    graph = graph_of("hs = [np.sin(t) for t in np.arange(40.0)]\nfor h in hs:\n    z = x + h")
+    weights = [node.weight for node in graph.nodes if node.op == "add"]
+    assert sum(weights) == 40 and len(weights) < 5
