@@ -48,9 +48,15 @@ def estimate(node: Node, effect: Effect, library: str) -> None:
         node.work += node.allocated / _MAPPING
 
 
-def _is_narrow(node: Node) -> bool:
+def of_narrowing(node: Node, share: float) -> float:
+    """Returns the seconds that a GPU's reduction loses on a tile with this share of its results."""
+    is_narrowed = _is_narrow(node, share) and not _is_narrow(node)
+    return share * node.inputs[0].size / _NARROW_REDUCTION if is_narrowed else 0
+
+
+def _is_narrow(node: Node, share: float = 1) -> bool:
     """Whether it reduces another axis than the last to few results, which leaves a GPU idle."""
-    if len(node.inputs) != 1 or not node.outputs or not 1 < node.outputs[0].size < 4096:
+    if len(node.inputs) != 1 or not node.outputs or not 1 < node.outputs[0].size * share < 4096:
         return False
     return node.inputs[0].size > node.outputs[0].size and node.axes[0][-1] in node.axes[1]
 

@@ -32,6 +32,7 @@ _MOST_RETRIES = 4  # after failed trials, and as many again after those that onl
 _MOST_CHOICES = 3
 LEAST_CHOICE = 50  # a choice saves at least one part in so many of the peak
 _SLOWEST_CHOICE = 10  # times as long
+_FEWEST_TILES = 3
 _NEXT_SIZE = 1.1  # tiles must grow by so much to be any quicker
 _STALE = Outcome(False, "cells that ran since then read or call what it changes; ask again")
 
@@ -233,7 +234,8 @@ def _avoiding(goal: Goal, failure: Outcome, culprit: Change) -> Goal:
         times = 2 ** int(math.log2(max(times, 1)))  # coarsely, as timings vary
         if length in dict(goal.fewest_rows):  # the first retry took the next size that might do
             times *= 2
-        fewest_rows[length] = math.ceil(rows * max(times, _NEXT_SIZE))
+        longest = max(length / _FEWEST_TILES, rows * _NEXT_SIZE)  # so few tiles are always tried
+        fewest_rows[length] = math.ceil(min(rows * max(times, _NEXT_SIZE), longest))
     slow = goal.slow if _tile_that_can_grow(culprit) else goal.slow | {key}
     return dataclasses.replace(goal, fewest_rows=tuple(sorted(fewest_rows.items())), slow=slow)
 

@@ -92,3 +92,14 @@ def test_a_loop_over_slices_gets_another_only_for_a_budget(case):
     made = case(f"for i in range(0, len(w), 256):\n    {body}", "y = w.copy()")
     assert not (fix := made.fix("tile")).edits
     assert made.fix("tile", budget=fix.peak_before // 2).edits
+
+
+@on_a_gpu
+def test_tiles_leave_a_sum_over_a_middle_axis_enough_results_to_fill_the_gpu(case):
+    """It takes 4,096 of them, and each row gives four. Splitting the sum would be a choice."""
+    start = "state, near = cp.ones((8000, 4)), cp.ones((8000, 8000), bool)"
+    made = case("y = (state[None] * near[:, :, None]).sum(axis=1) > 0", start)
+    fix = made.scope.best(Goal(kinds=frozenset({"tile"})))
+    ((rows, _),) = tiles(fix)
+    assert 1024 <= rows <= 2000
+    assert not fix.changes[0].reorders

@@ -63,9 +63,16 @@ def changes(site: Site) -> Iterator[Change]:
     by_block: dict[Visit, list[_Candidate]] = {}
     for candidate in sorted(found, key=lambda candidate: candidate.rank):
         by_block.setdefault(candidate.order.first.block[0], []).append(candidate)
-    for _, order, rows in (c for best in by_block.values() for c in best[:_MOST_OFFERED]):
+    for _, order, rows in (c for best in by_block.values() for c in _offered(best)):
         with site.trying():
             yield loop.change(order, rows)
+
+
+def _offered(ranked: list[_Candidate]) -> list[_Candidate]:
+    """Returns the best few, and the best that splits no sum, as the others may be choices."""
+    exact = [candidate for candidate in ranked if not candidate.order.tiling.reordered]
+    best = ranked[:_MOST_OFFERED]
+    return best + [candidate for candidate in exact[:1] if candidate not in best]
 
 
 def _candidates(site: Site, visits: list[Visit]) -> Iterator[_Candidate]:

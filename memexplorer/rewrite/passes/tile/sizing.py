@@ -11,6 +11,7 @@ from ...code.emit import BlockedError, TooSlowError
 from ...code.liveness import writes
 from ...code.text import walk
 from ...graph import Array, Visit
+from ...ops import timing
 from ...ops.backends import Speed, backend_of
 from ...ops.table import row_of
 from ..site import Site
@@ -19,6 +20,7 @@ from .order import Order
 
 _MOST_TILES = 4096
 _FEWEST_ROWS = 2  # one row would broadcast against an operand of any length
+_FEWEST = 4
 _FEW = 8  # more tiles than these save little more
 _COUNTS = range(2, 10)  # where time allows only a few tiles, each further one counts
 _CACHED = 1 << 20  # tiles of this size stay in a processor's cache, and in malloc's hands
@@ -83,7 +85,7 @@ def tile_size(site: Site, order: Order) -> tuple[float, int]:
     even = [size for size in sizes if length % size == 0]  # of 8,192 rows, 1,024 and not 1,000
     sizes += [rows for rows in few if not any(rows < size < 1.1 * rows for size in even)]
     for rows in sorted(sizes):
-        if rows >= aim.fewest_rows.get(length, 1) and _is_quick(site, order, -(-length // rows)):
+        if rows >= aim.fewest_rows.get(length, 1) and _is_quick(site, order, rows):
             if (height := rest + most * rows / length) >= site.profile.levels[site.node.time]:
                 raise BlockedError
             return height, rows
@@ -130,10 +132,11 @@ def _rounded_up(number: float) -> int:
     return int(math.ceil(number / unit) * unit)
 
 
-def _is_quick(site: Site, order: Order, count: int) -> bool:
-    """Whether so many tiles take little enough extra time, by the model."""
+def _is_quick(site: Site, order: Order, rows: int) -> bool:
+    """Whether tiles of so many rows take little enough extra time, by the model."""
     tiling, backend = order.tiling, backend_of(next(iter(order.tiling.axis)).library)
-    speed = backend.speed
+    speed, (full, rest) = backend.speed, divmod(tiling.length, rows)
+    count = full + bool(rest)
     launch, work, again = _seconds(order, speed)
     if backend.is_gpu and tiling.picked:  # each tile waits to learn how much its mask picks
         again += _UNHIDDEN * launch
@@ -141,10 +144,14 @@ def _is_quick(site: Site, order: Order, count: int) -> bool:
     launch += (len(tiling.sliced) + 2) * speed.view + len(order.results) * speed.launch
     if backend.is_gpu:  # each part of a result is copied into the whole
         work += 2 * order.result_bytes / speed.bytes
+        for node in (n for n in tiling.nodes if n.combine and tiling.has_tiles(n.outputs)):
+            work += full * timing.of_narrowing(node, rows / tiling.length)
+            work += timing.of_narrowing(node, rest / tiling.length)
     after = max(count * launch, work + count * again)
     repeats = sum(t.weight for t in site.visits_of(order.first.statement) if not t.is_aside)
     spare = max(site.aim.spare_seconds, site.aim.grace if count <= _FEW else 0)
-    return after - before <= max(0.6 * spare / repeats, 0.08 * before)
+    share = 1 if count <= _FEWEST else 0.6  # smaller tiles leave time for other loops
+    return after - before <= max(share * spare / repeats, 0.08 * before)
 
 
 def _seconds(order: Order, speed: Speed) -> tuple[float, float, float]:
