@@ -148,7 +148,8 @@ def _kinds_if_whole(node: Node) -> list[Hashable]:
     """Returns the kinds that a call on a tile may have had before its operands were sliced."""
     op, layouts, *rest, _ = kind_of(node)
     whole = tuple((dtype, True, *others) for dtype, _, *others in layouts)
-    return [(op, whole, *rest, is_hungry) for is_hungry in (True, False) if whole != layouts]
+    hungers = (True, False) if whole != layouts else (False,) if node.is_hungry else ()
+    return [(op, whole, *rest, is_hungry) for is_hungry in hungers]
 
 
 def _runs(nodes: Iterable[Node]) -> Counter[ast.AST]:

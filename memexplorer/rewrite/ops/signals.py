@@ -69,6 +69,8 @@ def _transform(
     if call.backend.is_gpu:  # it copies what cuFFT cannot read as it is, or would overwrite
         size = math.prod(lengths.values()) * dtype.itemsize
         is_ready = name.startswith("rfft") or (a.dtype == dtype and not name.startswith("irfft"))
+        is_part = call.backend.block_size(a.nbytes) < a.buffer.size
+        is_ready &= len(axes) > 1 or not is_part  # along one axis, it copies any view
         effect.workspace = 0 if is_ready and a.is_contiguous else size
         effect.plan = size if len(axes) > 1 or length > IN_ONE_PASS else 0
     return effect

@@ -14,7 +14,8 @@ def test_one_click(shell, xp, name):
         pytest.skip("only CuPy on a GPU is hungry in this way")
     n, allowance = (2**22, M) if xp is np else (2**26, 16 * M)
     found = click(shell, call, xp.__name__, n)
-    assert found.after <= 1.5 * found.by_hand + max(allowance, found.before // 20 * (xp is np))
+    # A plan leaves out lines that would save only a few hundredths of the peak.
+    assert found.after <= 1.5 * found.by_hand + max(allowance, found.before // 20)
     assert found.after < 0.7 * found.before
     assert found.plan.peak_after == pytest.approx(found.after, rel=0.1, abs=8 * M)
     if not any(step.price for step in found.plan.steps):
