@@ -6,13 +6,15 @@ import sys
 
 import numpy as np
 import pytest
-from support import FREEZE, HAS_GPU, IN_FULL, PATIENCE, UNTIMED, import_cupy
+from support import FREEZE, HAS_GPU, IN_FULL, PATIENCE, ROOT, UNTIMED, import_cupy
 from support.kernel import Kernel
 
 from memexplorer.core.recorder import COMPILED
+from memexplorer.diagnose import roots
 from memexplorer.sources import session
 from memexplorer.sources.spill import switch
 
+TESTS = f"{ROOT / 'tests'}{os.sep}"
 PRELUDE = f"import numpy as np, memexplorer as mx, threading, time\nM = 2**20\n{UNTIMED}\n"
 CUPY_PRELUDE = (
     "import support\ncp = xp = support.import_cupy()\npool = cp.get_default_memory_pool()\n"
@@ -58,9 +60,11 @@ def no_hook_is_left():
 
 @pytest.fixture(scope="module", autouse=True)
 def thawed_heap():
-    """Lets the collector see again what this module's tests hid from it."""
+    """Lets the collector see again what a module's tests hid from it, if they left GPU arrays."""
     yield
-    gc.unfreeze()
+    cupy = sys.modules.get("cupy")
+    if cupy and cupy.get_default_memory_pool().used_bytes():
+        gc.unfreeze()
 
 
 @pytest.fixture
@@ -156,6 +160,10 @@ def limited(xp, xp_kernel):
     return xp_kernel, "host" if xp is np else "gpu"
 
 
+def _is_ours(module):
+    return str(vars(sys.modules[module]).get("__file__")).startswith(TESTS)
+
+
 @pytest.fixture
 def shell(monkeypatch):
     """IPython in this process, where a busy machine changes no fix and no finding."""
@@ -163,6 +171,11 @@ def shell(monkeypatch):
 
     for (module, name), value in PATIENCE.items():
         monkeypatch.setattr(f"memexplorer.{module}.{name}", value)
+    # A search takes the tests' hundred modules for the user's own, and would walk them all.
+    globals_of = roots.globals_of
+    monkeypatch.setattr(
+        roots, "globals_of", lambda name: () if _is_ours(name) else globals_of(name)
+    )
     main, running = sys.modules["__main__"], Shell()
     yield running
     running.clear()

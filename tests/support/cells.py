@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import io
+import re
 import types
 import warnings
 
@@ -18,11 +19,14 @@ from memexplorer.rewrite.plan.planner import Rewriting
 from memexplorer.rewrite.plan.recent import scope_of
 
 HEADER = "%%gpumem -o report_ --quiet\n"
+_INPUT = re.compile(r"_i\d+")
 
 
 class Shell:
     def __init__(self):
-        self.ipython = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+        config = Config(HistoryManager={"enabled": False})
+        config.InteractiveShell.colors = "nocolor"  # colouring a traceback takes longer than a plan
+        self.ipython = InteractiveShell.instance(config=config)
         self.names = self.ipython.user_ns
 
     def run(self, cell):
@@ -36,6 +40,9 @@ class Shell:
         for name in self.names.keys() - self.ipython.user_ns_hidden.keys():
             if not name.startswith("_"):
                 del self.names[name]
+        for name in list(filter(_INPUT.fullmatch, self.ipython.user_ns_hidden)):
+            del self.ipython.user_ns_hidden[name]  # thousands of these would slow every search
+            self.names.pop(name, None)
         history = self.ipython.history_manager.input_hist_raw
         history[:] = [""] * len(history)
 

@@ -36,7 +36,7 @@ def test_positions_give_way_to_their_mask(case, xp, cell, wanted):
     assert wanted in made.code
 
 
-def test_a_named_diagonal_beside_an_inverse_takes_three_matrices(case):
+def test_a_named_diagonal_beside_an_inverse_takes_three_matrices(case, xp):
     cell = """def build(n):
     cp.random.seed(0)
     p = cp.random.rand(n, n)
@@ -45,7 +45,9 @@ def test_a_named_diagonal_beside_an_inverse_takes_three_matrices(case):
 y = build(512)"""
     made = case(cell)
     assert made.fix("algebra", "reuse").peak_after == pytest.approx(3 * N, rel=0.15)
-    assert "p *= d\n    return p @ p_inv" in made.code
+    # Nothing fixes the dtype of `d`, and only NumPy has floats that are wider than those of `p`.
+    scaling = 'cp.multiply(p, d, out=p, casting="safe")' if xp is np else "p *= d"
+    assert f"{scaling}\n    return p @ p_inv" in made.code
 
 
 def test_a_scale_that_could_keep_a_nan_from_spreading_is_a_choice(case):

@@ -151,7 +151,7 @@ ON_THE_HOST = {
         "w = np.sqrt(a) + b",
         "top",
         "`w` is left out",
-        routes=WHOLE,
+        routes=(*WHOLE, "unread"),
     ),
     "a string reads a name": Case(
         ["import pandas as pd\nd = np.exp(a)\nm = d.max()", SPIKE, "r = GAP"],
