@@ -23,7 +23,9 @@ _WORDS = {
     Why.WRITTEN: "a cell writes {}, and would undo an edit",
     Why.UNFINISHED: "the search ended before it had tried everything",
     Why.TOO_MANY_STEPS: "a search ends after {} changes",
-    Why.TOO_LONG: "without a budget, a rewrite must save 1% of the peak for each line that it adds",
+    Why.TOO_LONG: (
+        "a rewrite must save 1% of the peak for each line that it adds, unless it reaches a budget"
+    ),
     Why.TOO_SLOW: "a rewrite that saves more was left out, because it took much longer",
     Why.FAILED: "a rewrite that saves more was left out, because {}",
 }

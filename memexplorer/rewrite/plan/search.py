@@ -98,7 +98,8 @@ class Search:
         elif was_never_tried or not (self.is_finished or met):
             met.append(Reason(visit, Why.UNFINISHED))
         found = obstacles.at_the_peak(state.profile, met)
-        is_beaten = self._lowest < state.peak - self._costs.step and self._goal.budget is None
+        is_lower = self._lowest < state.peak - self._costs.step
+        is_beaten = is_lower and not self._goal.is_met_by(state.peak)
         if is_beaten or state.peak in self._costs.too_long:
             found.insert(0 if is_beaten else 1, Reason(visit, Why.TOO_LONG))
         return found

@@ -38,6 +38,8 @@ def test_a_loop_must_save_a_hundredth_of_the_peak_for_each_line(case):
     assert not fix.edits
     assert Why.TOO_LONG in [obstacle.why for obstacle in fix.obstacles]
     assert made.scope.best(Goal(260 * M)).peak_after <= 260 * M
+    short = made.scope.best(Goal(200 * M, TILES.kinds))
+    assert (short.edits, short.obstacles[0].why) == ({}, Why.TOO_LONG)
 
 
 def test_a_second_fix_is_weighed_against_the_peak_before_the_first(case):
