@@ -243,7 +243,8 @@ class Machine:
     def _output(self, node: Node, effect: Effect, result: Result, library: str) -> Array:
         shape, dtype, _, base, strides, offset = result
         if base:
-            return Array(library, shape, dtype, strides or (), offset, base.buffer, node)
+            is_new = base.is_temporary and base is effect.writes
+            return Array(library, shape, dtype, strides or (), offset, base.buffer, node, is_new)
         may_alias = effect.may_alias or (node.op in ROWS and ROWS[node.op].may_alias)
         if reused := elided(node, result, library):
             strides, buffer = reused.strides, reused.buffer

@@ -135,8 +135,15 @@ def _by_a_library(tree: ast.Call, look_up: LookUp) -> set[str]:
             raise _UnprovenError
         found.add(_root(tree.func if "()." in call.path else tree.args[0]))
     if call.may_write_an_argument:
-        found |= {name for name in reads(tree) if type(look_up(name)) not in (Library, Plain)}
+        given = (x for x in ast.iter_child_nodes(tree) if not _is_a_new_operand(tree, x))
+        names = set[str]().union(*map(reads, given))
+        found |= {name for name in names if type(look_up(name)) not in (Library, Plain)}
     return found
+
+
+def _is_a_new_operand(call: ast.Call, part: ast.AST) -> bool:
+    """Whether a call's first argument is an array that nothing else refers to."""
+    return call.args[:1] == [part] and isinstance(part, ast.Call) and gives_new(part)
 
 
 def _stand_in(tree: ast.expr, look_up: LookUp) -> Any:
@@ -187,6 +194,8 @@ def gives_new(tree: ast.AST) -> bool:
         return isinstance(tree, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Constant)
     rows = [row for op, row in ROWS.items() if op.rpartition(".")[2] == last_name(tree.func)]
     is_plain = not any(keyword.arg in ("out", "copy", None) for keyword in tree.keywords)
+    if any(str(keyword.arg).startswith("overwrite_") for keyword in tree.keywords):
+        is_plain &= len(tree.args) == 1 and gives_new(tree.args[0])
     is_plain &= isinstance(tree.func, ast.Attribute) and last_name(tree.func) != "einsum"
     given = [_stand_in(x, lambda _: None) for x in tree.args]  # one of them may be an `out`
     is_plain &= not LibraryCall(

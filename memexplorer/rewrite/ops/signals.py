@@ -1,6 +1,8 @@
 """Rules for transforms and filters, whose results depend on the whole of some axes."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,12 +33,37 @@ def shift(call: Call, x: Any, axes: Any = None) -> Effect:
     return across(x, axes_of(axes, array(x).ndim), x.dtype)
 
 
+def _may_overwrite(rule: Callable[..., Effect]) -> Callable[..., Effect]:
+    """Lets a transform take the `overwrite_x` of `cupyx.scipy.fft`."""
+
+    @functools.wraps(rule)
+    def extended(call: Call, a: Any, *args: Any, overwrite_x: Any = False, **named: Any) -> Effect:
+        effect = rule(call, a, *args, **named)
+        if overwrite_x is False:
+            return effect
+        (made,) = effect.results
+        is_alike = made.shape == a.shape and a.is_dense and "rfft" not in call.name
+        is_alike &= set(made.axes) == {None}  # a tile of a batch would be copied, not overwritten
+        if not (is_alike and call.path.startswith("cupyx.") and concrete(overwrite_x)):
+            raise NotUnderstoodError
+        effect.writes, effect.workspace = a, 0
+        if made.dtype == a.dtype and a.is_contiguous:
+            effect.results = [made._replace(base=a, strides=a.strides, offset=a.offset)]
+        else:  # it works in a copy, though for another dtype or layout it would not
+            effect.may_alias = not (a.is_temporary and a.buffer.is_new)
+        return effect
+
+    return extended
+
+
+@_may_overwrite
 def fft(call: Call, a: Any, n: Any = None, axis: Any = -1, norm: Any = None) -> Effect:
     effect = _transform(call, a, axes_of(axis, array(a).ndim), concrete(n))
     effect.numbers = [] if is_none(n) else [n]
     return effect
 
 
+@_may_overwrite
 def fftn(call: Call, a: Any, s: Any = None, axes: Any = None, norm: Any = None) -> Effect:
     axes = (-2, -1) if is_none(axes) and call.name.endswith("2") else axes
     along = axes_of(axes, array(a).ndim)

@@ -49,5 +49,11 @@ def _keep_it_importable(site: Site, change: Change) -> None:
     needed = {name for statement in helper.body for name in free_names(statement)} - own
     binders = (node for name in needed for node in names.assignments(name))
     is_plain = all(text.home.get(node, [None])[0] is text.tree for node in binders)
-    if not is_plain or any(isinstance(statement, ast.Import) for statement in helper.body):
-        raise BlockedError(f"a kernel would keep {text.source.title} from loading without CuPy")
+    if not is_plain or _packages(helper) - _packages(text.tree):
+        raise BlockedError(f"the edit would keep {text.source.title} from loading without CuPy")
+
+
+def _packages(module: ast.Module) -> set[str]:
+    """Returns the packages that a module always imports. `cupyx` comes with CuPy."""
+    paths = (a.name for s in module.body if isinstance(s, ast.Import) for a in s.names)
+    return {path.partition(".")[0].replace("cupyx", "cupy") for path in paths}

@@ -28,6 +28,7 @@ from ..interpret.escape import has_escaped
 from ..interpret.machine import buffers_in
 from ..model.lifetimes import deaths_of_a_local
 from ..model.prices import Loss, Prices
+from ..ops.table import row_of
 from .site import Site
 from .steps import elements, is_straight, keyword_of, passed_to, value_of, visits_above
 
@@ -206,10 +207,13 @@ class _Paths:
                 return True
             case ast.Name(old):
                 return self._is_renamed(statement, old)
-            case ast.Call() if [getattr(out, "id", "") for out in keyword_of(value, "out")] == [
-                name
-            ]:
+            case ast.Call() if _written_by(value) == name:
                 return is_alone and self._only_computes(statement, statement)
+            case ast.Call() if old := _written_by(value):
+                is_computed = _Paths(site, visit, old)._only_computes(statement, value)
+                steps = (run.nodes.get(value) for run in site.visits_of(statement))
+                is_computed &= all(step and row_of(step.op).takes_out for step in steps)
+                return is_computed and self._is_renamed(statement, old)
         if runs := site.visits_of(statement):
             return all(gives_new(site, run, value) for run in runs)
         is_plain = self._calls_only_libraries(value) and not site.notebook.defines_operators
@@ -249,6 +253,11 @@ class _Paths:
         look_up = self._site.look_up(self._visit)
         callees = (node.func for node in walk(tree) if isinstance(node, ast.Call))
         return all(type(look_up(root_name(callee))) is Library for callee in callees)
+
+
+def _written_by(call: ast.Call) -> str:
+    """Returns the variable that a call is given as its `out`, or ""."""
+    return next((getattr(out, "id", "") for out in keyword_of(call, "out")), "")
 
 
 def _assigned_to(name: str, statement: ast.stmt) -> ast.expr | None:

@@ -165,11 +165,7 @@ def _lines(
         return [emit.with_comments(lines[0], emit.comments_in(text, statement)), *lines[1:]]
     if is_last and isinstance(statement, ast.Expr):
         raise BlockedError  # its variable could not be deleted afterwards
-    # A plain `y = name` shows the next step that the array is still its own.
-    is_folded = (
-        is_whole and ends_in_a_call and not (root in (checked or ()) and assigned_name(statement))
-    )
-    value = lines.pop() if is_folded and "\n" not in lines[-1] else name
+    value = lines.pop() if is_whole and ends_in_a_call and "\n" not in lines[-1] else name
     lines.append(code_of(text, [statement], [text.rename(root, value)]))
     # A notebook's plan deletes the functions' dead variables itself, where that is needed.
     is_swept = site.notebook.starts_afresh and not site.is_top_level(visit)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...core.operands import Library
+from ...core.operands import Library, Object
 from ..code.assertion import Asserts
 from ..code.emit import BlockedError, TooSlowError, unused
 from ..code.liveness import (
@@ -17,11 +17,25 @@ from ..code.liveness import (
     free_names,
     local_names,
     mentions,
+    parameters,
     reads,
+    stores_in,
 )
 from ..code.names import Meanings
 from ..code.text import FUNCTIONS, LOOPS, WIDTH, is_simple, walk
-from ..graph import NEVER, OLDER, Array, Buffer, Closure, Graph, Node, Plain, Visit, function_of
+from ..graph import (
+    NEVER,
+    OLDER,
+    Array,
+    Buffer,
+    Closure,
+    Graph,
+    Node,
+    Plain,
+    Visit,
+    function_of,
+    has_hooks,
+)
 from ..interpret import unsteady
 from ..interpret.mutation import LookUp, is_unshared, mutated
 from ..model import downstream
@@ -209,9 +223,23 @@ class Site:
             names |= visit.before
         found = [name for name, value in names.items() if value == Library(library)]
         used = reads(visit.text.scope(visit.statement))
-        if not found:
+        if not (found := found or ([] if is_global else self._attributes_for(visit, library))):
             raise BlockedError(f"{library} has no name there; import it")
         return min(found, key=lambda name: (name not in used, name not in local, len(name), name))
+
+    def _attributes_for(self, visit: Visit, library: str) -> list[str]:
+        """Returns each `self.xp` that a function reads a library from, and never assigns."""
+        function, found = visit.frame.tree, set[str]()
+        if not isinstance(function, FUNCTIONS):
+            return []
+        for name in parameters(function) - stores_in(function):
+            if type(owner := visit.before.get(name)) is Object and not has_hooks(owner):
+                found |= {
+                    f"{name}.{k}" for k, v in owner.attributes.items() if v == Library(library)
+                }
+        uses = [node for node in walk(function) if isinstance(node, ast.Attribute)]
+        assigned = {ast.unparse(use) for use in uses if not isinstance(use.ctx, ast.Load)}
+        return sorted(found.intersection(map(ast.unparse, uses)) - assigned)
 
     def names(self, visit: Visit) -> Meanings:
         """Returns all that may assign the names which a statement sees, in any cell."""

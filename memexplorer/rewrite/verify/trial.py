@@ -376,7 +376,8 @@ class TrialScope:
             return tuple.__new__(kind, map(self._real, items))
         made: Any = object.__new__(kind)
         self._made[id(value)], words = made, self._trial.words
-        vars(made).update({k: self._real(v) for k, v in value.attributes.items() if k in words})
+        wanted = {k: v for k, v in value.attributes.items() if k in words or type(v) is Library}
+        vars(made).update({k: self._real(v) for k, v in wanted.items()})
         self._holders.append(("attribute", vars(made)))
         return made
 

@@ -25,7 +25,7 @@ from ..change import Change
 from ..site import Site
 from ..spelling import Spelling, spelt, starts_of, with_keyword
 from ..steps import arguments, direct_steps, operands, parent_of
-from . import draws, thin
+from . import draws, fft, thin
 
 _LARGEST_FACTOR = 127  # above this, cuFFT pads a transform to several times its length
 
@@ -34,7 +34,7 @@ def changes(site: Site) -> Iterator[Change]:
     for visit in site.making_visits():
         steps = direct_steps(visit)
         for tree, node in reversed(steps):
-            rules = (thin.change, draws.converted, draws.narrower, draws.in_blocks)
+            rules = (thin.change, draws.converted, draws.narrower, draws.in_blocks, fft.in_place)
             yield from site.each_of(rules, visit, tree, node)
             with site.trying():
                 if node.op in _RULES and (found := _RULES[node.op](site, visit, tree, node)):
