@@ -168,7 +168,8 @@ class Text:
     def head_of(self, statement: Any) -> str:
         """Returns what stands before a statement's value, such as `y = ` or `return `."""
         head = self.between(self.start(statement), self.start(statement.value)).rstrip("( \n")
-        return f"{head} ".lstrip()
+        is_tight = head.endswith("=") and " " not in head  # as in `y=`
+        return head if is_tight else f"{head} ".lstrip()
 
     def comment(self, statement: Any) -> str:
         """Returns what follows a statement on its last line."""

@@ -170,8 +170,16 @@ def _lines(
     # A notebook's plan deletes the functions' dead variables itself, where that is needed.
     is_swept = site.notebook.starts_afresh and not site.is_top_level(visit)
     is_swept &= not (is_whole and assigned_name(statement))
-    is_done = is_target or is_swept or isinstance(statement, ast.Return)
+    is_done = is_target or is_swept or _ends_the_call(visit)
     return lines if is_done else [*lines, f"del {name}"]
+
+
+def _ends_the_call(visit: Visit) -> bool:
+    """Whether a statement returns, or only the return of a variable follows it."""
+    match [later.statement for later in visit.block[visit.block.index(visit) :]]:
+        case [ast.Return(), *_] | [_, ast.Return(ast.Name())]:
+            return True
+    return False
 
 
 def _before(site: Site, visit: Visit, chain: list[ast.expr]) -> Iterator[Any]:

@@ -141,3 +141,9 @@ def test_a_card_offers_the_loop_in_timed_code(case):
     plan = next(each for each in made.report.findings if each.kind == "temporaries").plan()
     assert not plan.edits
     assert plan.taking(*plan.choices).peak_after < 4 * M < 16 * M < plan.peak_before
+
+
+def test_no_name_is_deleted_just_before_a_return(case):
+    start = "def f(v):\n    t = v * 2\n    t[0] = 0\n    s = (t + 1) * 3\n    return s"
+    fix = right(case("y = f(w)", start), Goal(kinds=frozenset({"reuse"})))
+    assert "+    t *= 3\n+    s = t\n     return s" in fix.diff
