@@ -55,6 +55,7 @@ class Need(enum.Enum):
     VALUE = "{s}", "==", "{a}", Topic.VALUES
     NONE = "{s}", "is", "None", Topic.VALUES
     POSITIVE = "{s}", ">", "0", Topic.VALUES
+    FINITE = "abs({s})", "<", "{xp}.inf", Topic.VALUES
     NOT_TINY = "abs({s})", ">=", "1e-6", Topic.VALUES
     NOT_HUGE = "abs({s})", "<=", "1e6", Topic.VALUES
 

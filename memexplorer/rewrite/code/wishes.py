@@ -18,6 +18,7 @@ _OTHERS = {
     Need.SCALAR: "scalars",
     Need.NOT_WIDENED: "no wider scalar",
     Need.NAMES_NUMBERS: "a numeric dtype",
+    Need.FINITE: "a finite {s}",
     Need.FLOAT: "a float for {s}",
     **dict.fromkeys((Need.NUMBER_DTYPE, Need.NAMES_DTYPE), "{a} for {s}"),
     **dict.fromkeys((Need.TYPE, Need.CLASS_NAME), "{s} of type {a}"),

@@ -193,7 +193,7 @@ def gives_new(tree: ast.AST) -> bool:
     if not isinstance(tree, ast.Call):
         return isinstance(tree, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Constant)
     rows = [row for op, row in ROWS.items() if op.rpartition(".")[2] == last_name(tree.func)]
-    is_plain = not any(keyword.arg in ("out", "copy", None) for keyword in tree.keywords)
+    is_plain = not any(word.arg in ("out", "output", "copy", None) for word in tree.keywords)
     if any(str(keyword.arg).startswith("overwrite_") for keyword in tree.keywords):
         is_plain &= len(tree.args) == 1 and gives_new(tree.args[0])
     is_plain &= isinstance(tree.func, ast.Attribute) and last_name(tree.func) != "einsum"

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..code.text import last_name, walk
-from ..graph import Access, Buffer, Graph, Node, Plain
+from ..graph import Access, Array, Buffer, Graph, Node, Plain
 from ..ops import arranging
+from ..ops.backends import backend_of
 from ..ops.table import row_of
 from . import detours, escape
 
@@ -41,7 +42,23 @@ def in_layout(graph: Graph) -> set[Buffer]:
     """Returns the buffers whose type or order in memory may differ from what the graph shows."""
     found = detours.of_other_layouts(graph)
     made = made_from(graph, lambda node: any(x.buffer in found for x in node.inputs))
-    return in_kind(graph) | found | made
+    return in_kind(graph) | found | made | transposed(graph)
+
+
+def transposed(graph: Graph) -> set[Buffer]:
+    """Returns the buffers that the graph has in C order, but that follow transposed operands."""
+    found = set[Buffer]()
+    for node in (node for node in graph.nodes if not row_of(node.op).is_matmul):
+        for out in (x for x in node.outputs if x.buffer.born >= node.time):
+            leaders = [x for x in node.inputs if x.ndim >= out.ndim > 1 and _steps(x)[1:]]
+            are_turned = (x.buffer in found or _steps(x)[0] < _steps(x)[-1] for x in leaders)
+            if leaders and backend_of(out.library).keeps_layout and all(are_turned):
+                found.add(out.buffer)
+    return found
+
+
+def _steps(x: Array) -> list[int]:
+    return [abs(step) for step, n in zip(x.strides, x.shape, strict=True) if n > 1 and step]
 
 
 def has_unsteady_size(node: Node) -> bool:

@@ -18,6 +18,7 @@ class Loss(enum.Enum):
     OVERWRITTEN = "Nothing else refers to the array `{}`, since it is overwritten."
     LAST_GOOD_VALUE = "An error or an interrupt there loses the last good `{}`."
     MODULE_STATE = "Other programs that import your module no longer find these arrays."
+    SHARED_ITEMS = "Code that you write later no longer finds these items in their dict."
     UNREAD = "Nothing reads what it removes, but you can then no longer look at that."
     CLEARED = "It adds a line that assigns None."
     DATA = "It deletes `{}`, which was loaded or drawn."

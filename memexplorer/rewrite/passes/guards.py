@@ -280,7 +280,9 @@ def options(site: Site, visit: Visit, inputs: dict[str, Any]) -> list[Condition]
 def in_c_order(inputs: dict[str, Any]) -> list[Condition]:
     """Returns conditions for C order, where results follow the order of their operands."""
     arrays = {p: x for p, x in arrays_in(inputs).items() if backend_of(x.library).keeps_layout}
-    pairs = ((path, axis) for path, x in arrays.items() for axis in range(x.ndim - 1))
+    pairs = [(path, axis) for path, x in arrays.items() for axis in range(x.ndim - 1)]
+    if any(arrays[path].strides[axis] < arrays[path].strides[axis + 1] for path, axis in pairs):
+        raise BlockedError("its arrays are not in C order")
     return [Need.C_ORDER.of(path, (axis, axis + 1)) for path, axis in pairs]
 
 

@@ -78,7 +78,7 @@ def _handed_over(site: Site, visit: Visit) -> Change | None:
     statement, text, above = visit.statement, visit.text, visits_above(visit)[-1:]
     match [each.statement for each in above], value_of(statement):
         case [ast.Assign([ast.Name(name)], value)], ast.Call(callee, [ast.Name() as use, *_]):
-            uses = names_in(value_of(statement), name)
+            uses = [n for n in names_in(statement, name) if isinstance(n.ctx, ast.Load)]
         case _:
             return None
     function, liveness = visit.values.get(callee), site.liveness(visit)

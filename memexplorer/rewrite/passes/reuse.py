@@ -291,6 +291,10 @@ def _guards(
     if any(type(x) is Array and x.ndim > 1 and x.is_contiguous for x in others):
         first = guards.arrays_of(visit, chain[:1])
         found += guards.in_c_order({p: x for p, x in first.items() if x.is_contiguous})
+    copying = (step for step in chain[1:] if _mask_of(visit, step))
+    sources = (part for step in copying for part in operands(visit, step)[1:] if part not in chain)
+    if any(is_array(visit.values.get(part)) for part in sources):
+        found += guards.ranks(inputs)  # `copyto` would drop a source's first axes of length 1
     if fixes_dtypes:
         given = [chain[0]] if is_given_new(site, visit, chain[0]) else []
         passed = guards.inputs_of([visit], given)

@@ -287,14 +287,18 @@ def _cover_every_run(site: Site, change: Change, *, is_for_a_budget: bool) -> No
     if not ((is_tested := bool(change.guards) or change.needs_lengths) or has_inner_guards):
         return
     is_about_lengths = any(guard.need.topic is Topic.LENGTHS for guard in change.guards)
-    is_about_lengths |= change.needs_lengths or (has_inner_guards and change.kind == "lists")
+    tests_items = has_inner_guards and change.kind == "lists"
+    is_about_lengths |= change.needs_lengths or tests_items
     find = unsteady.in_length if is_about_lengths else unsteady.in_kind
     if is_tested:
         is_unsure = guards.may_differ(site, change.visits, find)
     else:
         is_unsure = guards.may_differ_in_callers(site, change.visits[0], find)
-    if any(guard.need is Need.C_ORDER for guard in change.guards):
+    if tests_items or any(guard.need is Need.C_ORDER for guard in change.guards):
         is_unsure |= guards.may_differ(site, change.visits, unsteady.in_layout)
+    if tests_items:
+        made = (x.buffer for node in site.nodes(change.visits) for x in node.outputs)
+        is_unsure |= not unsteady.transposed(site.graph).isdisjoint(made)
     if not is_unsure:
         return
     is_long = "\n" in change.old_code and not is_for_a_budget

@@ -148,6 +148,7 @@ class Chain:
         return top"""
     plan = planned(shell, classes, "chain = Chain()\nfor _ in range(3):\n    y = chain.run(x)")
     assert "del self.parts[i].out" in plan.diff
+    assert not hasattr(shell.names["chain"].parts[1], "given")  # None would pass for its value
     assert peak_of(np) == pytest.approx(3 * M, rel=0.05)
 
 

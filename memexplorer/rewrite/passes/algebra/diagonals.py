@@ -1,6 +1,7 @@
 """The rules of algebra that work with the diagonal alone of a diagonal matrix."""
 
 import ast
+import cmath
 import re
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from ...code.conditions import Condition, Need
 from ...code.emit import BlockedError, TooSlowError, comments_in, operand, piece, with_comments
 from ...code.liveness import reads, stores_in
 from ...code.text import Edit, assigned_name
-from ...graph import OLDER, Array, Visit
+from ...graph import OLDER, Array, Plain, Visit
 from ...interpret.escape import callee_path, may_be_changed
 from ...interpret.machine import buffers_in
 from ...model.prices import Loss
@@ -37,6 +38,7 @@ class _Diagonal(NamedTuple):
 
     code: str
     is_vector: bool  # or it is one number
+    factors: tuple[ast.expr, ...] = ()  # the numbers that the whole matrix is multiplied by
 
 
 def _diagonal(visit: Visit, tree: Any) -> _Diagonal | None:
@@ -47,13 +49,28 @@ def _diagonal(visit: Visit, tree: Any) -> _Diagonal | None:
             if is_scalar(visit.values[number]) and (found := _diagonal(visit, matrix)):
                 factor = piece(text, number)
                 scaled = f"{operand(factor)} * {operand(found.code)}"
-                return found._replace(code=factor if found.code == "1" else scaled)
+                code = factor if found.code == "1" else scaled
+                return found._replace(code=code, factors=(*found.factors, number))
     if op not in ("diag", *_IDENTITIES) or len(tree.args) != 1:
         return None
     if op in _IDENTITIES:
         return _Diagonal("1", False) if {k.arg for k in tree.keywords} <= {"dtype"} else None
     is_vector = not tree.keywords and visit.values[tree.args[0]].ndim == 1
     return _Diagonal(piece(text, tree.args[0]), True) if is_vector else None
+
+
+def _finite_factors(site: Site, visit: Visit, found: _Diagonal, x: Array) -> list[Condition]:
+    """An infinite factor would turn the zeros beside the diagonal into NaN."""
+    terms = []
+    for factor in found.factors:
+        number, code = visit.values[factor], piece(visit.text, factor)
+        is_known = type(number) is Plain and number.is_known
+        is_drawn = not all(is_pure(node, visit.start) for node in site.nodes_of(visit, factor))
+        if is_drawn or (is_known and not cmath.isfinite(number.value)):
+            raise BlockedError(f"`{code}` may not be finite")
+        if reads(factor):
+            terms.append(Need.FINITE.of(code, xp=site.alias(visit, x.library)))
+    return terms
 
 
 def deferred(site: Site, visit: Visit, call: Any) -> Change | None:
@@ -106,7 +123,7 @@ def scaled(site: Site, visit: Visit, tree: Any) -> Change | None:
         scale, matrix = operand(found.code), operand(piece(visit.text, other))
         column = "[:, None]" if found.is_vector and x.ndim == 2 else ""
         code = f"{scale}{column} * {matrix}" if made is left else f"{matrix} * {scale}"
-        terms = _same_dtype(site, visit, tree, found)
+        terms = _same_dtype(site, visit, tree, found) + _finite_factors(site, visit, found, x)
         terms += guards.in_c_order(guards.inputs_of([visit], [other]))
         message = "Scale by the diagonal, without making its matrix."
         spelling = Spelling(code, message, terms, prepares=True, rounds=x.dtype.kind == "c")
@@ -192,5 +209,6 @@ def shifted(site: Site, visit: Visit, tree: Any) -> Change | None:
     terms += guards.ranks(inputs) + guards.scalars(site, visit, inputs)
     vectors = (path for path, v in guards.arrays_of(visit, [made]).items() if 1 not in v.shape)
     terms += map(Need.NO_UNIT_AXIS.of, vectors)  # a matrix of one number would broadcast
+    terms += _finite_factors(site, visit, found, x)
     message = "Change the diagonal alone, without making a matrix of it."
     return Change("algebra", message, [visit], code, terms + guards.options(site, visit, inputs))

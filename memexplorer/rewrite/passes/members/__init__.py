@@ -26,6 +26,7 @@ After:
         del third.out
 """
 
+import ast
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -64,10 +65,13 @@ def changes(site: Site) -> Iterator[Change]:
     found = _releases(site, members, last_uses, may_be_public=False) if waiting else []
     yield from _changes(fewest(site, members, found), ())
     yield from filter(None, (split_if_shared(last.visit) for last in waiting))
-    if any(last.visit.text.source.is_file for last in waiting):
+    in_files = any(last.visit.text.source.is_file for last in waiting)
+    if in_files or any(isinstance(last.tree, ast.Subscript) for last in waiting):
         found = fewest(site, members, _releases(site, members, last_uses, may_be_public=True))
         if any(release.is_public for release in found):
-            yield from _changes(found, (Loss.MODULE_STATE.of(),))
+            yield from _changes(
+                found, ((Loss.MODULE_STATE if in_files else Loss.SHARED_ITEMS).of(),)
+            )
 
 
 def _idle(site: Site) -> set[Buffer]:
@@ -115,7 +119,8 @@ def _releases(
 def _changes(releases: list[Release], prices: Prices) -> Iterator[Change]:
     """Yields a change for each cell or file."""
     by_text: dict[Text, list[Release]] = defaultdict(list)
-    for release in sorted(releases, key=lambda each: each.visit.statement.lineno):
+    blanks = [r._replace(manner=Manner.LEAVE_OUT, visit=t) for r in releases for t in r.blanks]
+    for release in sorted([*releases, *blanks], key=lambda each: each.visit.statement.lineno):
         by_text[release.visit.text].append(release)
     for text, own in by_text.items():
         extra = list(map(_lines, by_line(sorted(own, key=lambda each: each.manner.value))))
@@ -148,7 +153,7 @@ def _lines(group: list[Release]) -> Lines:
         return Lines(statement.lineno, end + 1, text.span(statement.lineno, end - 1, [head]))
     rows, room = [[group[0].code]], WIDTH - len(text.indent(statement))
     for release in group[1:]:
-        if len(_line(manner, [*rows[-1], release.code])) > room:
+        if max(map(len, _line(manner, [*rows[-1], release.code]).splitlines())) > room:
             rows.append([])
         rows[-1].append(release.code)
     if manner is Manner.CLEAR:
@@ -156,14 +161,16 @@ def _lines(group: list[Release]) -> Lines:
     elif manner is Manner.LEAVE_OUT:
         first = statement.lineno
     code = "\n".join(_line(manner, row) for row in rows)
+    block = text.home[statement][1]
+    may_be_emptied = manner is Manner.LEAVE_OUT and all(map(deleting.is_a_blank, block))
+    if may_be_emptied and statement is block[0]:
+        code = f"pass  {code}"
     return Lines(first, end, indented(code, text.indent(statement)))
 
 
 def _line(manner: Manner, codes: list[str]) -> str:
     if manner is Manner.LEAVE_OUT:
         return f"# `{codes[0]}` is not kept, since nothing reads it."
-    return (
-        f"{' = '.join(codes)} = None  # remade below"
-        if manner is Manner.CLEAR
-        else del_line(*codes)
-    )
+    if manner is Manner.CLEAR:  # after an error, None would pass for a value
+        return f"{' = '.join(codes)} = None\n{del_line(*codes)}  # remade below"
+    return del_line(*codes)

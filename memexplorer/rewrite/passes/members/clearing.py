@@ -41,7 +41,7 @@ def releases(site: Site, members: Members, store: MemberUse) -> Iterator[Release
     if first and first.text.owns_its_lines(first.statement):
         place = first.block.index(first)
         runs = [run._replace(visit=run.visit.block[place]) for run in stores]
-        # A run of the block that ended sooner would be left with None.
+        # A run of the block that ended sooner would be left without it.
         if len(runs) == len(site.visits_of(first.statement)):
             yield Release(Manner.CLEAR, first, f"{name}.{key}", runs)
 

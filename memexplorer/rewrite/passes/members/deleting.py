@@ -15,14 +15,14 @@ from ....core.operands import Object
 from ...code.deaths import LAZY
 from ...code.emit import piece
 from ...code.liveness import local_names, parameters, reads, writes
-from ...code.text import FUNCTIONS, LOOPS, is_simple, root_name, walk
+from ...code.text import FUNCTIONS, LOOPS, assigned_name, is_simple, root_name, walk
 from ...graph import Plain, Visit
 from ...interpret.escape import may_drop
 from ...interpret.keys import steady_key
 from ...interpret.machine import buffers_in
 from ...model.members import Members, MemberUse
 from ..site import Site
-from ..steps import is_conditional, value_of, visits_above, visits_below
+from ..steps import is_conditional, names_in, value_of, visits_above, visits_below
 from .release import EXITS, Manner, Occasion, Release
 
 
@@ -42,9 +42,10 @@ def releases(site: Site, members: Members, owner: Any, last: MemberUse) -> Itera
             if _is_dead_after(members, runs, is_idle=is_idle):
                 manner = Manner.LEAVE_OUT if is_idle else Manner.DELETE
                 is_public = visit.text.source.is_file and _is_public(members, runs, tree)
-                yield Release(
-                    Manner.RETURN if is_returned else manner, visit, code, runs, is_public
-                )
+                is_public |= type(owner) is dict and _is_shared(visit, tree)
+                blanks = _blanks(members, runs) if is_idle else ()
+                manner = Manner.RETURN if is_returned else manner
+                yield Release(manner, visit, code, runs, is_public, blanks)
 
 
 def _store_of_the_returned(visit: Visit) -> Visit | None:
@@ -134,6 +135,24 @@ def _is_public(members: Members, runs: list[Occasion], owner: ast.expr) -> bool:
     return not is_scratch or any(members.lasts(run.owner) for run in runs)
 
 
+def _is_shared(visit: Visit, table: ast.expr) -> bool:
+    """Whether a function's later callers may have a dict, and would go through it unawares."""
+    function, name = visit.frame.tree, getattr(table, "id", "")
+    if not isinstance(function, FUNCTIONS):
+        return False
+    subscripted = {node.value for node in walk(function) if isinstance(node, ast.Subscript)}
+    makers = (s for s in walk(function) if isinstance(s, ast.Assign) and assigned_name(s) == name)
+    made = {s.targets[0] for s in makers if _is_a_new_dict(s.value)}
+    return not (_is_made_by(visit, name) and set(names_in(function, name)) <= subscripted | made)
+
+
+def _is_a_new_dict(tree: ast.expr) -> bool:
+    match tree:
+        case ast.Dict() | ast.DictComp() | ast.Call(ast.Name("dict")):
+            return True
+    return False
+
+
 def _until_remade(members: Members, runs: list[Occasion]) -> frozenset[Visit]:
     """Returns what runs until a member is stored again, if its own block always does that."""
     found = set[Visit]()
@@ -163,13 +182,35 @@ def _is_idle(site: Site, members: Members, runs: list[Occasion]) -> bool:
     own = (target, value_of(last.statement)) if is_returned else (target,)
     for run in runs:
         for use in members.uses(run.owner, run.key):
-            is_unset = use.is_store and type(use.value) is Plain and use.value.value is None
-            if not (is_unset or use.tree in own):
+            if not (use.tree in own or _is_a_spare_blank(site, use, runs)):
                 return False
         kept, later = buffers_in(run.visit.values.get(value)), site.graph.nodes[run.visit.end :]
         if not any(x.buffer in kept for node in later if node.op != "load" for x in node.inputs):
             return False
     return True
+
+
+def is_a_blank(statement: ast.stmt) -> bool:
+    """Whether a statement is like `self.x = None`."""
+    match statement:
+        case ast.Assign([ast.Attribute(ast.Name())], ast.Constant(None)):
+            return True
+    return False
+
+
+def _is_a_spare_blank(site: Site, use: MemberUse, runs: list[Occasion]) -> bool:
+    """Whether a use is a `self.x = None` that only these owners run, and that can be left out."""
+    visit, owners = use.visit, {id(run.owner) for run in runs}
+    if not (use.is_store and is_a_blank(visit.statement) and visit.text is runs[0].visit.text):
+        return False
+    served = {id(t.values.get(use.tree.value)) for t in site.visits_of(visit.statement)}
+    return served <= owners and visit.text.owns_its_lines(visit.statement)
+
+
+def _blanks(members: Members, runs: list[Occasion]) -> tuple[Visit, ...]:
+    """Returns a run of each statement that sets a member to None."""
+    visits = (use.visit for run in runs for use in members.uses(run.owner, run.key))
+    return tuple({t.statement: t for t in visits if is_a_blank(t.statement)}.values())
 
 
 def _is_made_by(visit: Visit, name: str) -> bool:

@@ -22,7 +22,7 @@ class Manner(enum.Enum):
 
     LEAVE_OUT = enum.auto()  # its statement, which is the store, goes
     RETURN = enum.auto()  # its statement returns the value, and the `return` below it goes
-    CLEAR = enum.auto()  # it stores None above its statement
+    CLEAR = enum.auto()  # above its statement, whether it is set or not
     DELETE = enum.auto()  # below its statement
 
 
@@ -41,7 +41,8 @@ class Release(NamedTuple):
     visit: Visit
     code: str
     runs: list[Occasion]
-    is_public: bool = False  # other programs may import its file, and miss the member
+    is_public: bool = False  # code that we have not seen may miss the member
+    blanks: tuple[Visit, ...] = ()  # stores of None that go too, or later code would read that
 
     @property
     def members(self) -> set[tuple[int, Key]]:
