@@ -1,20 +1,22 @@
 """The rules of algebra that put a broadcast view in place of repeated copies of an array."""
 
 import ast
+from collections.abc import Iterable
 from typing import Any
 
 from ...code.emit import BlockedError, operand, piece
-from ...code.liveness import mentions
+from ...code.liveness import mentions, writes
 from ...code.text import is_simple, walk
-from ...graph import Node, Visit
+from ...graph import NEVER, Node, Visit
 from ...interpret.escape import has_escaped
 from ...interpret.machine import buffers_in
+from ...interpret.mutation import OTHER_STATE
 from ...ops.table import ELEMENTWISE, ROWS
 from .. import guards
 from ..change import Change
 from ..site import Site
 from ..spelling import Spelling, deleting_below, tuple_of
-from ..steps import arguments, value_of, visits_below, with_inner
+from ..steps import arguments, is_straight, value_of, visits_below, with_inner
 
 _COMPUTING = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call)
 _MESSAGE = "Make the grid out of views."
@@ -80,21 +82,54 @@ def _readers(site: Site, visit: Visit, node: Node) -> list[Visit]:
             name, [t.statement for t in (visit, *users)]
         ):
             raise BlockedError(f"`{name}` is needed afterwards")
-    between = later[: later.index(users[-1]) + 1]
-    are_unshared = all(site.is_unshared(user, name) for name in names for user in users)
+    between = [t for t in later[: later.index(users[-1]) + 1] if not _is_seen_whole(site, t, node)]
+    are_unshared = all(site.is_unshared(t, name) for name in names for t in between if t in users)
     changed = site.mutated(between)
     if not are_unshared or changed is None or changed & mentions(visit.statement):
         raise BlockedError
-    steps = site.graph.nodes[visit.end : users[-1].end]
+    near = (t for t in later if t.end <= users[-1].end and not _is_apart(site, t, names))
+    steps = (step for t in near for step in site.nodes([t]))
     if not all(_suits_views(step, node) for step in steps) or _is_kept(visit, node, names, users):
         raise BlockedError
     return users
 
 
+def _is_apart(site: Site, visit: Visit, names: set[str]) -> bool:
+    """Whether a statement, on any path, neither reads the grid nor writes into any array."""
+    changed = site.mutated([visit])
+    if changed is None or changed - OTHER_STATE or mentions(visit.statement) & names:
+        return False
+    return not any(node.writes for node in site.nodes([visit])) and not _are_captured(
+        site, visit, names
+    )
+
+
+def _are_captured(site: Site, visit: Visit, names: Iterable[str]) -> bool:
+    return any(site.liveness(visit).is_captured(name, visit.statement) for name in names)
+
+
+def _is_seen_whole(site: Site, visit: Visit, grid: Node) -> bool:
+    """Whether the graph has all that a notebook's statement does, and it keeps no grid.
+
+    Then it may pass the grid to the user's functions, for which the text alone proves nothing.
+    """
+    if not (site.notebook.starts_afresh and site.is_top_level(visit)) or visit.parent:
+        return False
+    if _are_captured(site, visit, writes(grid.visit.statement)):
+        return False
+    nodes, buffers = site.nodes([visit]), [x.buffer for x in grid.outputs]
+    if not is_straight(nodes) or any(n.op in ("opaque", "loop") or n.weight > 1 for n in nodes):
+        return False
+    holds = (hold for b in buffers for hold in b.holds if hold.frame is not visit.frame)
+    ends = (hold.end for hold in holds if visit.start <= hold.start <= visit.end)
+    return NEVER not in (*ends, *(buffer.held for buffer in buffers))
+
+
 def _suits_views(step: Node, grid: Node) -> bool:
     """Whether a later step does the same if the grid's arrays are views of its vectors."""
     buffers, sources = {x.buffer for x in grid.outputs}, {x.buffer for x in grid.inputs}
-    if step.op == "branch" or (step.writes and step.writes.buffer in buffers | sources):
+    is_a_fork = step.op == "branch" and not step.inputs  # or it only reads a number out
+    if is_a_fork or (step.writes and step.writes.buffer in buffers | sources):
         return False
     is_plain = not ROWS[step.op].may_alias if step.op in ROWS else step.op in ("load", "view")
     is_plain &= not step.combine  # on a view it would add in another order
@@ -111,8 +146,10 @@ def _is_kept(visit: Visit, grid: Node, names: set[str], users: list[Visit]) -> b
     left = [t.values.get(value_of(t.statement)) for user in users for t in with_inner(user)]
     if not buffers.isdisjoint(buffers_in(left)):
         return True
-    returns = (n.value for t in users for n in walk(t.statement) if isinstance(n, ast.Return))
-    return any(value and not isinstance(value, _COMPUTING) for value in returns)
+    scope = visit.text.scope
+    returns = (n for t in users for n in walk(t.statement) if isinstance(n, ast.Return))
+    own = (n.value for n in returns if scope(n) is scope(visit.statement))
+    return any(value and not isinstance(value, _COMPUTING) for value in own)
 
 
 def delete_the_views(site: Site, visit: Visit, change: Change) -> None:
