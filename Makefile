@@ -26,7 +26,9 @@ PROPERTIES := $(BIN)/pytest tests/rewrite/plan/test_notebooks.py --numprocesses 
 lab: .venv/.lab
 	$(BIN)/jupyter lab $(AS_ROOT) notebooks/tour.ipynb
 
-# Each kernel that a test starts would otherwise compile the package, where Python writes no bytecode.
+# Each worker has one core, on which the idle threads of the other's BLAS would spin.
+test: export OPENBLAS_NUM_THREADS := 1
+test: export OMP_NUM_THREADS := 1
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 	MEMEXPLORER_HISTORIES=3 $(TWIN) $(RECORDER_TESTS) -k "not eight_threads"

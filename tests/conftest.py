@@ -19,6 +19,11 @@ PRELUDE = f"import numpy as np, memexplorer as mx, threading, time\nM = 2**20\n{
 CUPY_PRELUDE = (
     "import support\ncp = xp = support.import_cupy()\npool = cp.get_default_memory_pool()\n"
 )
+# Its frames form a cycle, whose arrays would never be freed once it is frozen.
+FORGET_THE_ERROR = (
+    "from memexplorer.notebook.shell import IPythonShell\n"
+    "IPythonShell(get_ipython(), bool).drop_last_error()"
+)
 
 
 def pytest_runtest_setup(item):
@@ -118,7 +123,8 @@ def _shared_kernel(prelude):
 
 
 def _refreshed(kernel):
-    kernel.run("%unload_ext memexplorer\n%reset -f\nimport gc; gc.enable(); gc.collect()")
+    kernel.run(f"%unload_ext memexplorer\n{FORGET_THE_ERROR}\n%reset -f\nimport gc; gc.enable()")
+    kernel.run("gc.collect();" if HAS_GPU else FREEZE)
     kernel.run("h = get_ipython().history_manager.input_hist_raw; h[:] = [''] * len(h); del h")
     kernel.run(kernel.prelude)
     kernel.run("%load_ext memexplorer")
@@ -133,6 +139,8 @@ def _numpy_kernel():
 @pytest.fixture(scope="session")
 def _cupy_kernel():
     reset = "cp.cuda.set_allocator(pool.malloc); pool.set_limit(0); pool.free_all_blocks()"
+    # The allocator is found by a search of the heap, which does not see a frozen one.
+    reset += "\ncp.cuda.set_pinned_memory_allocator(cp.get_default_pinned_memory_pool().malloc)"
     yield from _shared_kernel(PRELUDE + CUPY_PRELUDE + reset)
 
 

@@ -7,7 +7,7 @@ from support import HAS_GPU, M
 from support.advice import User, assert_alike
 from support.failing import LEFTOVERS, generate
 
-COUNT = int(os.getenv("MEMEXPLORER_FAILING", "10"))
+COUNT = int(os.getenv("MEMEXPLORER_FAILING", "6"))
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

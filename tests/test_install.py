@@ -41,7 +41,7 @@ def test_a_wheel_built_from_the_sdist(tmp_path, compiler, peak):
         shutil.copy(ROOT / name, tmp_path)
     python("-c", "from setuptools import build_meta; build_meta.build_sdist('dist')")
     shutil.rmtree(tmp_path / "memexplorer")
-    offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
+    offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile")
     python(
         "-m", "pip", "install", *offline, "--target", "site", *tmp_path.glob("dist/*"), CC=compiler
     )

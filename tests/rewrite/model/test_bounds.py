@@ -41,13 +41,18 @@ def planned(shell, later):
         "k = 10 ** 10**9\ny = x + 1",
         "k = 3\nfor _ in range(40):\n    k = k * k\ny = x + 1",
         "for i in range(10**20):\n    y = x + 1\n    break",
-        pytest.param(ELIFS, id="elifs"),
+        pytest.param(ELIFS, id="elifs", marks=pytest.mark.long),
     ],
 )
 def test_what_is_huge_is_not_computed(shell, later):
     fix, used = planned(shell, later)
     assert fix.peak_before // M == 16
     assert used < 32 * M
+
+
+def test_a_long_chain_of_branches_is_followed(shell, monkeypatch):
+    monkeypatch.setattr(tracemalloc, "start", lambda: None)  # it is slow on so deep a stack
+    assert planned(shell, ELIFS)[0].peak_before // M == 16
 
 
 @pytest.mark.parametrize("length", ["math.factorial(10**7) % 9", "len([0] * 10**8) ** 10**9"])

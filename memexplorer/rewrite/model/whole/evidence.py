@@ -54,7 +54,7 @@ def _gives_numbers(node: Node) -> bool:
     return type(callee) is Method and type(callee.owner) is Array
 
 
-class Runs(Evidence):
+class CellRuns(Evidence):
     """The evidence of all the cells' runs, for the joined text.
 
     `now` has the variables as they are, which stand in for cells that we did not see.

@@ -29,7 +29,7 @@ from .. import unsized
 from ..memory import Profile
 from ..neighbours import Neighbours, guests_in
 from ..unsized import Gap
-from .evidence import Extrapolate, Runs
+from .evidence import CellRuns, Extrapolate
 from .joined import SHOW, Joined, is_shown
 from .lifetimes import shown_values
 from .recorded import Recorded, cell_peaks, cell_times, in_one_go, starting_levels
@@ -108,7 +108,7 @@ class Model:
         self.entry, self.neighbours, self.record = entry_of(joined), neighbours, record
         with sessions.reading(record):
             first_runs = in_one_go(record, joined.cells, space)
-            self.evidence = Runs(record, joined, space, now, first_runs)
+            self.evidence = CellRuns(record, joined, space, now, first_runs)
             self._run = audit.run_of(record, *first_runs.values())
         self.recorded = Recorded(joined.cells, first_runs, space)
         self._cell_peaks = functools.lru_cache(4)(cell_peaks)
