@@ -23,7 +23,7 @@ from .bounds import Bounds, StoppedError, TooManyTurnsError, branches_in_a_loop
 from .compare import MismatchError, RoundingError
 from .data import Style
 from .private import MOST_MEASURED, UncheckedError, Wait, private
-from .runs import SAMPLE, Measured, Runs, UnsuitedError, Values, measure_fairly
+from .runs import SAMPLE, Measured, PairedRuns, UnsuitedError, Values, measure_fairly
 from .trial import INPUT, Maker, Trial, backend_for
 
 _TRIAL_ITEMS = 1 << 16  # in the largest array of a small trial
@@ -63,7 +63,7 @@ class _LiveArrays:
 class _SmallTrials:
     """Compares the old and the new code on small data of several styles."""
 
-    def __init__(self, runs: Runs, live: _LiveArrays, ignored: set[str]) -> None:
+    def __init__(self, runs: PairedRuns, live: _LiveArrays, ignored: set[str]) -> None:
         self._runs, self._live, self._rng = runs, live, np.random.default_rng(0)
         self._ignored = ignored  # the kinds of floating-point error that the new code may add
         dtypes = {x.dtype for x in runs.trial.arrays if x.dtype.kind in "fc"}
@@ -187,7 +187,7 @@ class _Check:
         """Returns None if the code runs at no small size, as when it has its lengths written in."""
         for scale in data.scales(self._sizes, _TRIAL_ITEMS):
             with suppress(UnsuitedError):
-                runs = Runs(self._trial, scale, _SMALL_TILES)
+                runs = PairedRuns(self._trial, scale, _SMALL_TILES)
                 return _SmallTrials(runs, _LiveArrays(self._session), ignored).compare()
         return None
 
@@ -196,7 +196,7 @@ class _Check:
         change, why = self._trial.change, ""
         for scale in self._large_scales():
             try:
-                found, large = measure_fairly(runs := Runs(self._trial, scale), wait)
+                found, large = measure_fairly(runs := PairedRuns(self._trial, scale), wait)
             except UnsuitedError as error:
                 why = f"its statements fail on made-up data ({error})" if scale.share == 1 else ""
                 continue
@@ -248,7 +248,7 @@ class _Check:
         unproven = RoundingError("its sums and products cannot be compared at their real size")
         if any(scale.of(n) != n for node in nodes for n in sums.inner_lengths(node)):
             raise unproven
-        runs, found = Runs(self._trial, scale), []
+        runs, found = PairedRuns(self._trial, scale), []
         confinement.watched = sums.names_of(nodes)
         for program in (runs.old, runs.new):
             confinement.digests = []
@@ -262,7 +262,7 @@ class _Check:
             raise RoundingError("a sum or a product is rounded differently in tiles")
 
 
-def _compare_on_real_values(runs: Runs, live: _LiveArrays) -> bool:
+def _compare_on_real_values(runs: PairedRuns, live: _LiveArrays) -> bool:
     """Compares on copies of the user's arrays, whose terms may cancel where made-up ones do not.
 
     Returns whether every input was the very array that the code was given, at its full size.

@@ -68,7 +68,7 @@ def _scaled_code(change: Change, scale: data.Scale, tiles: float) -> str:
     return change.retiled(max(min(math.ceil(scale.of(length) / fewest), rows), 1))
 
 
-class Runs:
+class PairedRuns:
     """Runs the old and the new code of a trial at one scale."""
 
     def __init__(self, trial: Trial, scale: data.Scale, tiles: float = 0) -> None:
@@ -78,7 +78,7 @@ class Runs:
         self.new = trial.program(code, is_new=True)
 
     def outputs(self, program: Program, make: Maker, *, vary: bool) -> tuple[Outputs, set[str]]:
-        """Runs a program once. Returns its outputs, and the kinds of warning that it gave."""
+        """PairedRuns a program once. Returns its outputs, and the kinds of warning that it gave."""
         with self.scope(program, make, vary=vary) as scope, _warnings() as met:
             return scope.outputs(scope.run()), met
 
@@ -125,7 +125,7 @@ def _warnings() -> Iterator[set[str]]:
         yield met
 
 
-def _measure(runs: Runs, wait: Wait) -> tuple[Measured, Values]:
+def _measure(runs: PairedRuns, wait: Wait) -> tuple[Measured, Values]:
     """Measures the peak and the best time of both programs. On a GPU, the first run compiles."""
     trial, warm_ups = runs.trial, 1 if runs.trial.backend.is_gpu else 0
     sample = _EXACT_SAMPLE if trial.change.must_be_exact else SAMPLE
@@ -150,7 +150,7 @@ def _measure(runs: Runs, wait: Wait) -> tuple[Measured, Values]:
     return found, Values(outputs[0], outputs[1], compare.differing(*outputs))
 
 
-def measure_fairly(runs: Runs, wait: Wait) -> tuple[Measured, Values]:
+def measure_fairly(runs: PairedRuns, wait: Wait) -> tuple[Measured, Values]:
     """Measures again while the new code seems slow, since noise must not change a plan.
 
     A slowdown that is clear in each of those rounds counts even on a busy processor. On a GPU that
