@@ -78,7 +78,7 @@ class PairedRuns:
         self.new = trial.program(code, is_new=True)
 
     def outputs(self, program: Program, make: Maker, *, vary: bool) -> tuple[Outputs, set[str]]:
-        """PairedRuns a program once. Returns its outputs, and the kinds of warning that it gave."""
+        """Runs a program once. Returns its outputs, and the kinds of warning that it gave."""
         with self.scope(program, make, vary=vary) as scope, _warnings() as met:
             return scope.outputs(scope.run()), met
 
