@@ -45,6 +45,7 @@ SUBJECTS = {
     Need.VALUE: ("2", "n", "k"),
     Need.NONE: ("", "none", "n"),
     Need.POSITIVE: ("", "n", "zero"),
+    Need.FINITE: ("", "huge", "-np.inf"),
     Need.NOT_TINY: ("", "-k", "zero"),
     Need.NOT_HUGE: ("", "k", "-huge"),
 }
