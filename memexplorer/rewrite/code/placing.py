@@ -54,7 +54,8 @@ def gathered(
         for places, group in _settle(routes, homes):
             quiet = {s for s in places if s in guards or passable.is_harmless(text.of(s))}
             passed = itertools.takewhile(quiet.__contains__, places[1:])
-            homes[[places[0], *passed][-1]] = group
+            highest = [places[0], *passed][-1]
+            homes[highest if _is_a_head(text, highest, guards) else places[0]] = group
     edits = []
     for statement in guards | homes:
         if (conditions := homes.get(statement, [])) == guards.get(statement):
@@ -66,6 +67,15 @@ def gathered(
         else:
             edits.append(Lines(line := text.first_line(statement), line, code))
     return edits
+
+
+def _is_a_head(text: Text, statement: ast.stmt, guards: Homes) -> bool:
+    """Whether a guard reads well above it. Amid the user's lines, it would seem a stray."""
+    _, owner, block = next(text.around(statement))
+    if statement in guards or not isinstance(owner, ast.Module):
+        return True
+    above = block[: text.position[statement]][-1:]
+    return not above or isinstance(above[0], _DEFINING) or is_parted(text, above[0], statement)
 
 
 def _settle(

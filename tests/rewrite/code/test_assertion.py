@@ -96,7 +96,7 @@ def placed(code, quiet=(), **ranks):
         ("{p}\nb = a\n{q}\nd = b", "assert a\nb = a\nassert b\nd = b"),
         ("{q}\nc = a\n{p}\nd = b", "assert a b\nc = a\nd = b"),
         ("for b in c:\n  {q}\n  d = b", "assert a\nfor b in c:\n  assert b\n  d = b"),
-        ("f()\ne = 1\n{q}\nd = b", "f()\nassert a b\ne = 1\nd = b"),
+        ("f()\ne = 1\n{q}\nd = b", "f()\ne = 1\nassert a b\nd = b"),
         ("{p}\na.shape = n\n{q}\nd = b", "assert a\na.shape = n\nassert a b\nd = b"),
         ("if c:\n  {q}\n  d = b\n{p}\nd = a", "if c:\n  assert a b\n  d = b\nassert a\nd = a"),
     ],

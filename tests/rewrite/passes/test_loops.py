@@ -39,3 +39,11 @@ def test_a_sum_of_a_total_is_that_total(case):
     made = case("y = 2 * cp.sum(cp.sum(w[:, :, None] > x[:8]))")
     made.fix("tile")
     assert "y = 2 * y_total\n" in made.code
+
+
+@on_the_host
+def test_loops_in_one_cell_share_their_names_in_any_order(case):
+    lines = [f"m{n} = abs(w[:, :, None] - x[:{n}]).max()" for n in (8, 10, 12)]
+    made = case("\n".join(lines))
+    made.fix("tile")
+    assert made.code.count("for start in") == 3

@@ -2,8 +2,8 @@
 
 import ast
 
-from ...code.liveness import mentions, reads, writes
-from ...code.text import base_of, last_name, text_of, walk
+from ...code.liveness import mentions, reads, taken_by, writes
+from ...code.text import Text, base_of, last_name, text_of, walk
 from ...ops.table import row_of
 from .order import Order
 
@@ -23,16 +23,27 @@ def noun_of(order: Order) -> str:
 def leftovers(order: Order) -> set[str]:
     """Returns the variables that we gave other loops here, and that this one may use again."""
     text, last = order.text, order.visits[-1].statement
-    found = set[str]()
+    found, passing = set[str](), set[str]()  # the latter are deleted as their loops end
     for loop in (node for node in walk(text.scope(last)) if isinstance(node, ast.For)):
         match loop.body[0]:
             case ast.Assign(value=ast.Call(ast.Name("slice"))) if last not in walk(loop):
                 found |= reads(loop) | writes(loop.target)
+                passing |= _deleted_after(text, loop) - taken_by([loop])
     owners = (owner for _, owner, _ in text.around(last) if isinstance(owner, ast.For))
     found = found.difference(*(writes(owner.target) for owner in owners))
     found -= mentions(text_of(text.source).tree).union(*map(order.site.reads, order.visits))
     found -= order.bound
-    return {name for name in found if not order.site.liveness(order.first).read_after(name, last)}
+    liveness = order.site.liveness(order.first)
+    return {name for name in found if name in passing or not liveness.read_after(name, last)}
+
+
+def _deleted_after(text: Text, loop: ast.For) -> set[str]:
+    """Returns the names that a loop assigns, and that the next statement deletes."""
+    _, _, block = next(text.around(loop))
+    match block[text.position[loop] + 1 :]:
+        case [ast.Delete() as deletion, *_]:
+            return set(writes(deletion) & writes(loop))
+    return set()
 
 
 def hoisted_name(order: Order, tree: ast.expr) -> str:
