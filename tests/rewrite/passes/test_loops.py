@@ -47,3 +47,10 @@ def test_loops_in_one_cell_share_their_names_in_any_order(case):
     made = case("\n".join(lines))
     made.fix("tile")
     assert made.code.count("for start in") == 3
+
+
+@on_the_host
+def test_a_vector_that_runs_along_the_columns_is_cut_into_columns(case):
+    made = case("y = abs(p[:, :, None] - q).max(0)", "p, q = make(7, 6), make(2**15)")
+    made.fix("tile")
+    assert "columns at a time" in made.code

@@ -43,6 +43,7 @@ class Draft:
         large = (x for x in order.results if not results.can_be_joined(order, x))
         self.allocations = {x: results.allocation(order, x, self.length) for x in large}
         self.start = ""  # the loop's variable
+        self.takes_empty = False  # the loop has a turn even for an empty axis
         self.slices: dict[int, str] = {}  # the variable for each halo
         self.edits: list[Edit] = []  # of the statements in the loop
         self.wholes: dict[ast.expr, str] = {}  # what stands for each end after the loop

@@ -61,8 +61,8 @@ class _Writer(Draft):
         is_early = later.isdisjoint(reads(ast.parse(self.length)))  # so that a guard can test it
         outcome = results.without_turns(order, self.allocations)
         is_wrong, is_silent = outcome is not NoTurn.RIGHT, outcome is NoTurn.UNNOTICED
-        self._takes_empty = (is_wrong and may_be_empty) or (is_silent and not is_early)
-        self.rules_out_empty = is_silent and not self._takes_empty
+        self.takes_empty = (is_wrong and may_be_empty) or (is_silent and not is_early)
+        self.rules_out_empty = is_silent and not self.takes_empty
 
     def _count(self) -> str:
         """Returns code for the length of the present tile."""
@@ -95,7 +95,7 @@ class _Writer(Draft):
         return "\n".join([*lines, *map(indented, body), *self._following()])
 
     def _head(self, start: str) -> str:
-        return f"for {start} in {starts_of(self.length, self.step, needs_a_turn=self._takes_empty)}"
+        return f"for {start} in {starts_of(self.length, self.step, needs_a_turn=self.takes_empty)}"
 
     def _body(self) -> list[str]:
         order, start = self.order, self.start

@@ -120,7 +120,7 @@ def _variance(draft: Draft, tree: ast.Call, node: Node, name: str) -> list[str]:
     return [
         *lines,
         f"{seen} += {count}",
-        f"{share} = {count} / ({seen} or 1)",
+        f"{share} = {count} / {f'max({seen}, 1)' if draft.takes_empty else seen}",
         f"{step} = {part}.mean({options}) - {mean}",
         f"{mean} += {share} * {step}",
         f"{name} += {share} * ({spread} - {name})",

@@ -15,6 +15,8 @@ def noun_of(order: Order) -> str:
     """Returns what a tile is made of."""
     wholes = ((x.ndim, order.tiling.axis[x]) for x in order.tiling.whole.values())
     axes = {(x.ndim, axis) for (_, axis), x in order.lengths().items()} or set(wholes)
+    if axes == {(1, 0)} and order.results:  # a vector may run along the results' columns
+        axes = {(x.ndim, order.tiling.axis.get(x, 0)) for x in order.results}
     if axes == {(2, 1)}:
         return "columns"
     return "slices" if any(axis for _, axis in axes) else "rows"
