@@ -139,8 +139,9 @@ def _numpy_kernel():
 @pytest.fixture(scope="session")
 def _cupy_kernel():
     reset = "cp.cuda.set_allocator(pool.malloc); pool.set_limit(0); pool.free_all_blocks()"
-    # The allocator is found by a search of the heap, which does not see a frozen one.
-    reset += "\ncp.cuda.set_pinned_memory_allocator(cp.get_default_pinned_memory_pool().malloc)"
+    if not HAS_GPU:  # the allocator is found by a search of the heap, which is frozen here
+        pinned = "cp.get_default_pinned_memory_pool()"
+        reset += f"\ncp.cuda.set_pinned_memory_allocator({pinned}.malloc)"
     yield from _shared_kernel(PRELUDE + CUPY_PRELUDE + reset)
 
 

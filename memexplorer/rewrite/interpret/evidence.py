@@ -440,6 +440,9 @@ class Evidence:
             passing = max(node.workspace - node.plan, int(self.workspaces[wholes[0]] * node.bulk))
             node.plan = max(node.plan, self._plan(node, wholes[0]))
             node.workspace = passing + node.plan
+        elif node.makes_plan and _transform_of(node) in self.plans:  # however it was called
+            node.workspace += (plan := self._plan(node, kind)) - node.plan
+            node.plan = plan
 
     def _plan(self, node: Node, kind: Hashable) -> int:
         if not node.makes_plan:

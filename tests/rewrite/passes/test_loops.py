@@ -2,10 +2,13 @@
 
 import pytest
 
+from memexplorer.rewrite.plan.goal import Goal
+
 on_a_gpu = pytest.mark.parametrize(
     "xp", [pytest.param("cupy", marks=pytest.mark.cupy)], indirect=True
 )
 on_the_host = pytest.mark.parametrize("xp", ["numpy"], indirect=True)
+TILES = Goal(kinds=frozenset({"tile"}))
 GAPS = "def f(p, q, k):\n    return (k * abs(p[:, None] - q[None])).sum(2)"
 
 
@@ -54,3 +57,19 @@ def test_a_vector_that_runs_along_the_columns_is_cut_into_columns(case):
     made = case("y = abs(p[:, :, None] - q).max(0)", "p, q = make(7, 6), make(2**15)")
     made.fix("tile")
     assert "columns at a time" in made.code
+
+
+@on_a_gpu
+def test_for_a_budget_no_part_is_kept_in_a_block_that_a_tile_has_left(case):
+    made = case("d = cp.exp(p - 1)\ny = (d * p).sum(1)", "p = make(4096, 256)")
+    assert ".append(" in made.scope.best(TILES).diff
+    fix = made.scope.best(Goal(2**21, TILES.kinds))
+    assert "y[rows] = " in fix.diff
+    assert ".append(" not in fix.diff
+
+
+@on_the_host
+def test_a_function_is_defined_ahead_of_the_loop_though_a_parameter_has_a_tiles_name(case):
+    made = case("d = w[:, :, None] - x[:8]\ndef low(d):\n    return d.min((1, 2))\ny = low(d)")
+    made.fix("tile")
+    assert made.code.index("def low") < made.code.index("for start")

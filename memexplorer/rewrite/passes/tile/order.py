@@ -4,7 +4,7 @@ import ast
 from typing import Any
 
 from ...code.emit import BlockedError, piece
-from ...code.liveness import mentions, reads, writes
+from ...code.liveness import local_names, mentions, reads, writes
 from ...code.text import assigned_name, walk
 from ...graph import Array, Node, Plain, Visit
 from ..site import Site
@@ -44,6 +44,14 @@ def _handed_on(statement: ast.stmt, *, is_stored: bool) -> list[Any]:
     if is_stored and isinstance(statement, ast.Expr):  # such as `found.append(x)`
         return value.args if isinstance(value, ast.Call) else []
     return list(ast.iter_child_nodes(value)) if isinstance(value, _PACKS) else [value]
+
+
+def _own_names(statement: ast.stmt) -> set[str]:
+    """Returns a definition's own variables, which have nothing to do with the loop's."""
+    if not isinstance(statement, ast.FunctionDef):
+        return set()
+    head = (statement.args, *statement.decorator_list, *filter(None, [statement.returns]))
+    return set(local_names(statement)).difference(*map(reads, head))
 
 
 class Order:
@@ -109,7 +117,7 @@ class Order:
         totals = set().union(*map(bound_by, loops))  # each tile starts these anew
         for visit in self.visits:
             statement, ends = visit.statement, self.ends_in(visit)
-            bound, read = bound_by(visit), self.site.reads(visit)
+            bound, read = bound_by(visit), self.site.reads(visit) - _own_names(statement)
             frees_an_input = isinstance(statement, ast.Delete) and read & met - self.assigned
             depends_on_a_tile = self.tiling.trees(visit) or read & self.assigned
             if ends or self._is_leaving(visit) or read & later or frees_an_input:

@@ -87,6 +87,9 @@ def is_small(order: Order, x: Array) -> bool:
 def can_be_joined(order: Order, x: Array) -> bool:
     if x in order.tiling.picked:
         return True
+    # A kept part may be cut from the block that a named tile has left, which is then stuck.
+    if order.site.aim.budget and backend_of(x.library).is_gpu and order.visits[1:]:
+        return False
     return (
         is_small(order, x) and _is_in_c_order(x) and not (may_be_masked(order) or has_loop(order))
     )
