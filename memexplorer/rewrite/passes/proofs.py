@@ -4,6 +4,7 @@ Those are a function's parameters or a cell's inputs, so that one guard at the t
 """
 
 import ast
+from collections.abc import Iterator
 from typing import Any
 
 from ..code.conditions import Condition, Need
@@ -66,9 +67,16 @@ def _restated(
         if first and second:
             return [] if first == second else [need.of(first.code, second.code)]
     deciders = facts.deciders(read, _ASPECTS[need]) if _is_as_seen(condition, read.value) else None
-    if deciders is None or condition.subject in deciders:
+    if deciders is None or condition.subject in deciders or _vary(site, read, deciders):
         return [condition]
     return _pins(site, read, condition, deciders)
+
+
+def _vary(site: Site, read: Read, deciders: Deciders) -> bool:
+    """Whether the calls differ in these variables, though what is made of them may be alike."""
+    runs = list(site.visits_of(read.visit.statement))
+    values: Iterator[list[Any]] = ([run.before.get(path) for run in runs] for path in deciders)
+    return any(len({(x.ndim, x.dtype) if is_array(x) else 0 for x in xs}) > 1 for xs in values)
 
 
 def _is_as_seen(condition: Condition, x: Any) -> bool:

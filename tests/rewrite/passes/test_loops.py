@@ -73,3 +73,11 @@ def test_a_function_is_defined_ahead_of_the_loop_though_a_parameter_has_a_tiles_
     made = case("d = w[:, :, None] - x[:8]\ndef low(d):\n    return d.min((1, 2))\ny = low(d)")
     made.fix("tile")
     assert made.code.index("def low") < made.code.index("for start")
+
+
+@on_the_host
+def test_a_guard_stays_on_an_array_that_calls_make_from_unlike_arguments(case):
+    best = "def best(s):\n    t = w + s\n    return cp.argsort(-t, axis=1)[:, :2].copy()"
+    made = case("y = best(w), best(w[0])", best)
+    made.fix("tile")
+    assert "t.ndim == 2" in made.code
