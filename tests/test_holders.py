@@ -232,6 +232,7 @@ def test_an_fft_cache_that_is_half_cleared_is_read_safely(cp):
     cache = pytest.importorskip("cupy.fft._cache").PlanCache()
     cache[(1,)] = types.SimpleNamespace(work_area=(area := cp.cuda.alloc(M)), gpus=None)
     assert fft.work_areas([cache]) == [area]
+    assert (list(fft.entries(cache)), cache.get_curr_size()) == ([(1,)], 1)
     table, links = gc.get_referents(cache)[-2:]
     table.clear()
     next(part for part in gc.get_referents(links) if type(part) is weakref.finalize)()

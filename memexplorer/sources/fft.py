@@ -23,7 +23,10 @@ def own_caches(session: Session) -> list[Any]:
     return caches
 
 
+def entries(cache: Any) -> dict[Any, Any]:
+    """Copies a cache's dictionary. Iterating over a cache that is half cleared would crash."""
+    return next((part.copy() for part in gc.get_referents(cache) if type(part) is dict), {})
+
+
 def work_areas(caches: list[Any]) -> list[Any]:
-    """Reads the caches' dictionaries. Iterating over one that is being cleared would crash."""
-    tables = (part for part in gc.get_referents(*caches) if type(part) is dict)
-    return [node.plan.work_area for table in tables for node in list(table.values())]
+    return [node.plan.work_area for cache in caches for node in entries(cache).values()]

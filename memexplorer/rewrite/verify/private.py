@@ -13,6 +13,7 @@ import numpy as np
 from ...core.recorder import METER, hot, own_work
 from ...core.sizes import GIB
 from ...sources.host import available_memory
+from ...sources import fft
 from ...sources.session import Session
 from ..ops.backends import backend_of
 
@@ -106,4 +107,4 @@ def _same_plans(cupy: Any) -> Iterator[None]:
 
 def _plans(cupy: Any) -> list[Any]:
     has_plans = "cupy.cuda.cufft" in sys.modules
-    return [key for key, _ in cupy.fft.config.get_plan_cache()] if has_plans else []
+    return list(fft.entries(cupy.fft.config.get_plan_cache())) if has_plans else []

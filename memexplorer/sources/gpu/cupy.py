@@ -107,7 +107,7 @@ class CupySource(MemorySource):
         count = sum(f"cupy_backends.cuda.libs.{name}" in sys.modules for name in _LIBRARIES)
         with suppress(Exception):  # a card in an error state answers nothing
             if self.desk.record.devices and "cupy.cuda.cufft" in sys.modules:
-                count += 1 + len(list(self.module.fft.config.get_plan_cache()))
+                count += 1 + self.module.fft.config.get_plan_cache().get_curr_size()
         return count
 
     def draws_from_rmm(self) -> bool:
