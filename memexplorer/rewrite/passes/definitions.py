@@ -1,6 +1,7 @@
 """Finds the statement that last may have changed a variable, and the value that it gave."""
 
 import ast
+import itertools
 from typing import Any, NamedTuple
 
 from ...core.operands import Object
@@ -84,8 +85,8 @@ def since(site: Site, visit: Visit, read: Read, *, may_update: bool) -> Visit | 
         is_branch = isinstance(outer.statement, ast.If) and not is_attribute
         if outer is not visit and changes(outer) and (not is_branch or _has_effects(outer)):
             return outer
-        for earlier in reversed(visits_above(outer)):
-            if is_parted(visit.text, earlier.statement, outer.statement):
+        for later, earlier in itertools.pairwise([outer, *reversed(visits_above(outer))]):
+            if is_parted(visit.text, earlier.statement, later.statement):
                 return None  # a cell may run alone
             if changes(earlier):
                 return earlier
