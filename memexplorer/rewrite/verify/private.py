@@ -12,8 +12,8 @@ import numpy as np
 
 from ...core.recorder import METER, hot, own_work
 from ...core.sizes import GIB
-from ...sources.host import available_memory
 from ...sources import fft
+from ...sources.host import available_memory
 from ...sources.session import Session
 from ..ops.backends import backend_of
 
